@@ -1,0 +1,1 @@
+"""The suite that every headwise backend passes."""

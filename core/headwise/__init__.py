@@ -1,0 +1,77 @@
+"""Attention layers that can be run, differentiated and explained on any backend.
+
+The public interface is what this module, `headwise.functional`, `headwise.backend` and `headwise.plugins` export.
+Any name that starts with an underscore is private.
+"""
+
+from headwise import functional
+from headwise._devices import DeviceRecord, devices, get_backend
+from headwise._errors import (
+    BackendUnavailableError,
+    ConfigError,
+    DeviceError,
+    DTypeError,
+    FileError,
+    FormatError,
+    HeadwiseError,
+    MissingFileError,
+    ShapeError,
+    StateError,
+    UnsupportedRuleError,
+)
+from headwise._graph import Graph, Node, OpType
+from headwise._inference import inference
+from headwise._lrp import LRPConfig
+from headwise._modules.cache import Cache
+from headwise._modules.containers import Sequential
+from headwise._modules.linear import Linear
+from headwise._modules.module import Module
+from headwise._modules.multi_head import MultiHeadAttention
+from headwise._modules.norms import LayerNorm, RMSNorm
+from headwise._modules.rope import RoPE
+from headwise._modules.softmax import Softmax
+from headwise._modules.storage import load_module
+from headwise._parameter import Parameter
+from headwise._registry import register_plugin
+from headwise._transfer import asarray, to_numpy
+from headwise.backend import Backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "BackendUnavailableError",
+    "Cache",
+    "ConfigError",
+    "DTypeError",
+    "DeviceError",
+    "DeviceRecord",
+    "FileError",
+    "FormatError",
+    "Graph",
+    "HeadwiseError",
+    "LRPConfig",
+    "LayerNorm",
+    "Linear",
+    "MissingFileError",
+    "Module",
+    "MultiHeadAttention",
+    "Node",
+    "OpType",
+    "Parameter",
+    "RMSNorm",
+    "RoPE",
+    "Sequential",
+    "ShapeError",
+    "Softmax",
+    "StateError",
+    "UnsupportedRuleError",
+    "asarray",
+    "devices",
+    "functional",
+    "get_backend",
+    "inference",
+    "load_module",
+    "register_plugin",
+    "to_numpy",
+]

@@ -1,0 +1,106 @@
+"""Checks of arguments. Each names the argument, what came and what was expected."""
+
+import math
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+
+import numpy as np
+
+from headwise._errors import ConfigError, DeviceError, DTypeError, ShapeError
+from headwise.backend import Array, Backend
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        expected = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise ConfigError(f"{name} must be {expected}, got {value!r}")
+    return int(value)
+
+
+def finite_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ConfigError(f"{name} must be a finite number, got {value!r}")
+    return float(value)
+
+
+def positive_number(name: str, value: object) -> float:
+    number = finite_number(name, value)
+    if number <= 0:
+        raise ConfigError(f"{name} must be positive, got {value!r}")
+    return number
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def divides(name: str, value: int, whole_name: str, whole: int) -> int:
+    """Return `whole / value`, which must be a whole number."""
+    if whole % value:
+        raise ConfigError(f"{whole_name} ({whole}) must be divisible by {name} ({value})")
+    return whole // value
+
+
+def causal_window(window: object, causal: bool) -> int | None:
+    if window is None:
+        return None
+    if not causal:
+        raise ConfigError(f"window={window!r} needs causal=True")
+    return whole_number("window", window)
+
+
+def float_dtype(dtype: object, backend: Backend) -> str:
+    """The name of a float dtype that `backend` declares, from a name or a NumPy or torch dtype."""
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().rpartition(".")[2]
+    if name not in backend.dtypes:
+        raise ConfigError(f"dtype must be one of {', '.join(backend.dtypes)} on device {backend.name!r}, got {dtype!r}")
+    return name
+
+
+def native_array(name: str, array: object, backend: Backend, *dtypes: str) -> Array:
+    """Return `array`, which must be on `backend` and have one of `dtypes`."""
+    if not backend.owns(array):
+        kind = type(array)
+        place = f" on {array.device}" if hasattr(array, "device") else ""
+        raise DeviceError(
+            f"{name} must be an array on device {backend.name!r}, got a {kind.__module__}.{kind.__name__}{place}; "
+            f"convert it with hw.asarray({name}, device={backend.name!r})"
+        )
+    found = backend.dtype_name(array)
+    if found not in dtypes:
+        raise DTypeError(f"{name} must have dtype {' or '.join(dict.fromkeys(dtypes))}, got {found}")
+    return backend.detach(array)
+
+
+def boolean_array(name: str, array: object, backend: Backend) -> Array:
+    """Like `native_array`, but a mask may also come as lists or a NumPy array."""
+    if isinstance(array, list | tuple | np.ndarray):
+        try:
+            host = np.asarray(array)
+        except ValueError as error:
+            raise ShapeError(f"{name} must be rectangular: {error}") from None
+        if host.dtype != np.bool_:
+            raise DTypeError(f"{name} must have dtype bool, got {host.dtype}")
+        return backend.from_numpy(host)
+    return native_array(name, array, backend, "bool")
+
+
+def has_shape(name: str, found: Sequence[int], *expected: int | str) -> None:
+    """In `expected`, a name stands for any positive size, and a leading "..." for any number of axes."""
+    open_ended = expected[:1] == ("...",)
+    sizes = expected[1:] if open_ended else expected
+    rank_fits = len(found) >= len(sizes) if open_ended else len(found) == len(sizes)
+    if not rank_fits or any(isinstance(e, int) and e != f for e, f in zip(sizes[::-1], found[::-1], strict=False)):
+        raise ShapeError(f"{name} must have shape ({', '.join(map(str, expected))}), got {tuple(found)}")
+    if 0 in found:
+        raise ShapeError(f"{name} must not be empty, got shape {tuple(found)}")
+
+
+def broadcasts_to(name: str, found: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+    """Return `found` with leading ones up to the rank of `target`, to which it must broadcast."""
+    padded = (1,) * (len(target) - len(found)) + tuple(found)
+    if len(padded) != len(target) or any(size not in (1, full) for size, full in zip(padded, target, strict=True)):
+        raise ShapeError(f"{name} must broadcast to the scores' shape {tuple(target)}, got {tuple(found)}")
+    return padded

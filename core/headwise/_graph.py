@@ -1,0 +1,113 @@
+"""A trace of module calls that can be walked backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from headwise._errors import ConfigError, ShapeError, StateError
+from headwise._lrp import DEFAULT_CONFIG, LRPConfig
+from headwise._tape import Pass
+from headwise.backend import Array
+
+if TYPE_CHECKING:
+    from headwise._modules.module import Module
+    from headwise._record import Record
+
+
+class OpType(Enum):
+    """The kind of work that a module does. The set is closed."""
+
+    LINEAR = "linear"
+    CONV = "conv"
+    ACTIVATION = "activation"
+    ELEMENTWISE = "elementwise"
+    REDUCTION = "reduction"
+    NORMALIZATION = "normalization"
+    POOLING = "pooling"
+    EMBEDDING = "embedding"
+    COMPOSITE = "composite"
+    RECURRENT = "recurrent"
+    ATTENTION = "attention"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One traced call, or an input, which has no `op_type`, `module` or `parent`."""
+
+    index: int
+    shape: tuple[int, ...]
+    op_type: OpType | None = None
+    module: Module | None = field(default=None, repr=False)
+    parent: Node | None = field(default=None, repr=False)
+
+
+class Graph:
+    """The calls made through `Module.forward_traced`. Each keeps its own record, so a module may appear many times."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._records: dict[Node, Record] = {}
+        self._signals: dict[Pass, dict[Node, Array]] = {Pass.GRADIENT: {}, Pass.RELEVANCE: {}}
+
+    def input(self, x: Array) -> Node:
+        """Add a leaf for `x`."""
+        self._nodes.append(Node(len(self._nodes), tuple(x.shape)))
+        return self._nodes[-1]
+
+    def nodes(self, op_type: OpType | None = None) -> list[Node]:
+        """The nodes of one kind, or all of them, in the order in which they were added."""
+        return [node for node in self._nodes if op_type in (None, node.op_type)]
+
+    def backward(self, node: Node, grad: Array) -> Array:
+        """Walk from `node` to its leaf, adding to every `Parameter.grad` on the way. Returns the leaf's gradient."""
+        return self._walk(Pass.GRADIENT, node, grad, DEFAULT_CONFIG)
+
+    def propagate_relevance(self, node: Node, relevance: Array, config: LRPConfig = DEFAULT_CONFIG) -> Array:
+        """Walk from `node` to its leaf. Returns the leaf's relevance."""
+        return self._walk(Pass.RELEVANCE, node, relevance, config)
+
+    def gradient(self, node: Node) -> Array:
+        """The gradient on `node`'s output in the latest `backward` that reached it."""
+        return self._read(Pass.GRADIENT, node)
+
+    def relevance(self, node: Node) -> Array:
+        """The relevance on `node`'s output in the latest `propagate_relevance` that reached it."""
+        return self._read(Pass.RELEVANCE, node)
+
+    def _trace(
+        self, module: Module, x: Array, parent: Node, call: Callable[[], tuple[Array, Record]]
+    ) -> tuple[Array, Node]:
+        self._check(parent)
+        if tuple(getattr(x, "shape", parent.shape)) != parent.shape:
+            raise ShapeError(f"x must have the shape of its node, {parent.shape}, got {tuple(x.shape)}")
+        y, record = call()
+        node = Node(len(self._nodes), tuple(y.shape), module.op_type, module, parent)
+        self._nodes.append(node)
+        self._records[node] = record
+        return y, node
+
+    def _walk(self, kind: Pass, node: Node, signal: Array, config: LRPConfig) -> Array:
+        self._check(node)
+        signals, results = {node: signal}, []
+        while node.module is not None and node.parent is not None:
+            result = node.module._reverse(self._records[node], kind, signal, config)
+            results.append((node.module, result))
+            node, signal = node.parent, result.signals[0]
+            signals[node] = signal
+        for module, result in results:  # only now, so that a walk that is refused half way changes nothing
+            module._accumulate(result.gradients)
+        self._signals[kind].update(signals)
+        return signal
+
+    def _read(self, kind: Pass, node: Node) -> Array:
+        self._check(node)
+        if node not in self._signals[kind]:
+            raise StateError(f"no {kind.value} has reached node {node.index}; walk the graph from a later node first")
+        return self._signals[kind][node]
+
+    def _check(self, node: Node) -> None:
+        if not isinstance(node, Node) or self._nodes[node.index : node.index + 1] != [node]:
+            raise ConfigError(f"node must be a node of this graph, got {node!r}")

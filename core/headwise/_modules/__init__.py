@@ -1,0 +1,1 @@
+"""The modules: parameters, validation and wiring, written once for every backend."""

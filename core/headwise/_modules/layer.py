@@ -1,0 +1,161 @@
+"""What the attention layers share: the arguments of a call, padding, and the cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise._checks import boolean_array, broadcasts_to, has_shape, whole_number
+from headwise._devices import Device
+from headwise._errors import ConfigError, StateError
+from headwise._graph import OpType
+from headwise._modules.cache import Cache, TokenCache
+from headwise._modules.module import Module
+from headwise._modules.padding import Padding, padded_visibility, token_positions
+from headwise._ops.attention import AttentionOp
+from headwise._ops.layout import keep_where
+from headwise._tape import Tape, Value
+from headwise.backend import Array, Visibility
+
+
+class AttentionLayer(Module):
+    """A module that mixes tokens of width `d_model`. Its `_wire` takes `padding_mask`."""
+
+    op_type = OpType.ATTENTION
+
+    def __init__(self, d_model: int, *, device: Device, dtype: str) -> None:
+        super().__init__(device=device, dtype=dtype)
+        self.d_model = whole_number("d_model", d_model)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens of one call. Outputs are wanted for the last `queries` of them."""
+
+    batch: int
+    length: int
+    queries: int
+    padding: Padding | None
+    cache: Any
+
+    def without_pads(self, tape: Tape, x: Value) -> Value:
+        """Zero the pads of (N, tokens, width), where the tokens are the span's last."""
+        if self.padding is None:
+            return x
+        return keep_where(tape, x, self.padding.kept[:, self.length - x.shape[1] :, :])
+
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """(L,) or (N, L). Pads are not counted."""
+        return token_positions(self.length, self.padding, 0 if self.cache is None else self.cache._start)
+
+    @property
+    def real_keys(self) -> NDArray[np.bool_] | None:
+        """Which of the cached and new tokens are real, or None if all are."""
+        if isinstance(self.cache, TokenCache):
+            return self.cache._real_keys(self.batch, self.length, self.padding)
+        return None if self.padding is None else self.padding.real
+
+
+class SequenceLayer(AttentionLayer):
+    """A layer over (N, L, d_model) that can keep a cache when it is causal.
+
+    Its `_wire` also takes `cache`, and `last`: a count of final tokens, whose outputs alone are then computed.
+    """
+
+    def __init__(self, d_model: int, *, causal: bool, use_cache: bool, device: Device, dtype: str) -> None:
+        super().__init__(d_model, device=device, dtype=dtype)
+        if use_cache and not causal:
+            raise ConfigError("use_cache=True needs causal=True: without it, earlier tokens depend on later ones")
+        self.causal, self.use_cache = bool(causal), bool(use_cache)
+        self._own_cache: Cache | None = None
+
+    @property
+    def offset(self) -> int:
+        """How many tokens the module's own cache has seen."""
+        return 0 if self._own_cache is None else self._own_cache.offset
+
+    def clear_cache(self) -> None:
+        """Empty the module's own cache."""
+        self._own_cache = None
+
+    def new_cache(self) -> Cache:
+        """An empty cache for the caller to own and pass as `cache=`."""
+        if not self.causal:
+            raise ConfigError("a cache needs causal=True: without it, earlier tokens depend on later ones")
+        return self._empty_cache()
+
+    def _cache_layout(self) -> dict[str, object]:
+        """Whatever two layers must agree on for one to go on with the other's cache."""
+        raise NotImplementedError
+
+    def _empty_cache(self) -> Cache:
+        raise NotImplementedError
+
+    def _forget(self) -> None:
+        super()._forget()
+        self.clear_cache()
+
+    def _span(self, tape: Tape, x: Value, padding_mask: object, cache: Cache | None, last: int | None) -> Span:
+        """Check the arguments of a call."""
+        shape = x.shape
+        has_shape("x", shape, "N", "L", self.d_model)
+        batch, length, _ = shape
+        padding = Padding.of(tape.backend, padding_mask, batch, length)
+        if cache is None and self.use_cache:
+            cache = self._own_cache or self.new_cache()
+            tape.defer(lambda: setattr(self, "_own_cache", cache))
+        if cache is not None:
+            if not isinstance(cache, Cache) or not self.causal:
+                raise ConfigError(f"cache must come from new_cache() of a causal layer like this one, got {cache!r}")
+            cache._admit(tape, self._cache_layout(), batch, length, padding)
+        return Span(batch, length, last or length, padding, cache)
+
+
+class SoftmaxLayer(SequenceLayer):
+    """A sequence layer built on softmax attention. Its `_wire` also takes `mask`."""
+
+    num_heads: int
+    window: int | None = None
+    _last_attention: AttentionOp | None = None
+
+    def forward(
+        self, x: Array, *, padding_mask: Array | None = None, mask: Array | None = None, cache: Cache | None = None
+    ) -> Array:
+        """(N, L, d_model) -> (N, L, d_model).
+
+        Args:
+            padding_mask: boolean (N, L), true for real tokens, which come out as they would with no pads.
+            mask: boolean, true for visible. It broadcasts to (N, H, L, keys), where keys include every cached token.
+            cache: from `new_cache()`. The call goes on from the tokens in it, and adds its own.
+        """
+        return self._forward(x, padding_mask=padding_mask, mask=mask, cache=cache)
+
+    def last_attention_weights(self) -> Array:
+        """The softmax weights of the last call, (N, H, L, keys), computed now."""
+        if self._last_attention is None:
+            raise StateError("there are no attention weights yet; call the module first, outside inference()")
+        return self._last_attention.weights()
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._last_attention = None
+
+    def _visibility(self, tape: Tape, span: Span, mask: Array | None) -> Visibility:
+        if mask is not None:
+            keys = span.length + (0 if span.cache is None else span.cache.offset)
+            mask = boolean_array("mask", mask, tape.backend)
+            shape = broadcasts_to("mask", mask.shape, (span.batch, self.num_heads, span.queries, keys))
+            mask = tape.backend.xp.reshape(mask, shape)
+            if span.cache is not None:
+                mask = span.cache._mask_keys(mask, span.batch, span.length)
+        return padded_visibility(tape.backend, span.real_keys, span.queries, self.causal, self.window, mask)
+
+    def _attend(self, tape: Tape, op: AttentionOp, q: Value, k: Value, v: Value) -> Value:
+        """The stage "context", remembered for `last_attention_weights`."""
+        remembered = op if tape.keeps_everything else None
+        tape.defer(lambda: setattr(self, "_last_attention", remembered))
+        return tape.apply("context", op, q, k, v, None)

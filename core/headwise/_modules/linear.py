@@ -1,0 +1,39 @@
+"""The linear layer."""
+
+from headwise._checks import has_shape, whole_number
+from headwise._devices import Device
+from headwise._graph import OpType
+from headwise._lrp import RULES
+from headwise._modules.initializer import Initializer, Seed
+from headwise._modules.module import Module
+from headwise._ops.linear import LinearOp
+from headwise._tape import Tape, Value
+
+
+class Linear(Module):
+    """`x W^T + b`, from (..., in_features) to (..., out_features). `weight` is (out_features, in_features)."""
+
+    op_type = OpType.LINEAR
+    _rules = RULES
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        seed: Seed = None,
+        init: str = "xavier",
+        device: Device = None,
+        dtype: str = "float32",
+    ) -> None:
+        super().__init__(device=device, dtype=dtype)
+        self.in_features = whole_number("in_features", in_features)
+        self.out_features = whole_number("out_features", out_features)
+        start = Initializer(self, seed, init)
+        self.weight = start.weight(self.out_features, self.in_features)
+        self.bias = start.constant(0.0, self.out_features) if bias else None
+
+    def _wire(self, tape: Tape, x: Value) -> Value:
+        has_shape("x", x.shape, "...", self.in_features)
+        return tape.apply("", LinearOp(), x, tape.parameter(self.weight), tape.parameter(self.bias))

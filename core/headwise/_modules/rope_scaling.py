@@ -1,0 +1,86 @@
+"""RoPE's frequencies, and the schemes that stretch them for longer contexts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise._checks import finite_number, one_of, positive_number
+from headwise._errors import ConfigError
+
+_ORIGINAL = "original_max_position_embeddings"
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
+    "yarn": ("factor", _ORIGINAL),
+}
+_YARN_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+
+
+def yarn_gain(factor: float, mscale: float = 1.0) -> float:
+    """YaRN's correction of the attention temperature (Peng et al. 2023, Eq. 22)."""
+    return 1 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
+
+
+class Scaling:
+    """A checked scaling, from a mapping with the keys of a checkpoint's `rope_scaling`."""
+
+    def __init__(self, scaling: Mapping[str, Any] | None) -> None:
+        if scaling is not None and not isinstance(scaling, Mapping):
+            raise ConfigError(f"scaling must be a mapping like {{'rope_type': 'linear', 'factor': 2}}, got {scaling!r}")
+        given = {key: value for key, value in (scaling or {}).items() if value is not None}
+        kinds = [given.pop(key) for key in ("rope_type", "type") if key in given] or [None if given else "default"]
+        if kinds[0] != kinds[-1]:
+            raise ConfigError(f"RoPE scaling has two types: rope_type is {kinds[0]!r} and type is {kinds[1]!r}")
+        self.kind = one_of("RoPE scaling's rope_type", kinds[0], _REQUIRED)
+        required = _REQUIRED[self.kind]
+        if missing := [key for key in required if key not in given]:
+            raise ConfigError(f"{self.kind} RoPE scaling needs {', '.join(missing)}")
+        # The original context is a plain fact about a checkpoint, whether or not its scheme reads it.
+        allowed = {*required, _ORIGINAL, *(_YARN_OPTIONS if self.kind == "yarn" else ())}
+        if unknown := [str(key) for key in given if key not in allowed]:
+            raise ConfigError(f"{self.kind} RoPE scaling does not implement {', '.join(unknown)}")
+        self._truncate = bool(given.pop("truncate", True))
+        self._values = {
+            key: (finite_number if key.startswith("mscale") else positive_number)(key, value)
+            for key, value in given.items()
+        }
+        if self.kind == "llama3" and given["high_freq_factor"] <= given["low_freq_factor"]:
+            raise ConfigError(f"llama3 RoPE scaling needs high_freq_factor above low_freq_factor, got {dict(given)}")
+
+    @property
+    def magnitude(self) -> float:
+        """What cos and sin are multiplied by."""
+        values = self._values
+        if self.kind != "yarn":
+            return 1.0
+        if "attention_factor" in values:
+            return values["attention_factor"]
+        if values.get("mscale") and values.get("mscale_all_dim"):
+            return yarn_gain(values["factor"], values["mscale"]) / yarn_gain(values["factor"], values["mscale_all_dim"])
+        return yarn_gain(values["factor"])
+
+    def frequencies(self, theta: float, width: int) -> NDArray[np.float64]:
+        """The angle per position of each of the `width / 2` pairs."""
+        pair = np.arange(width // 2, dtype=np.float64)
+        plain: NDArray[np.float64] = theta ** (-2 * pair / width)
+        if self.kind == "default":
+            return plain
+        values = self._values
+        slowed = np.ones_like(plain)  # how far each pair goes from its plain frequency to that over the factor
+        if self.kind == "llama3":
+            turns, high = values[_ORIGINAL] * plain / math.tau, values["high_freq_factor"]
+            slowed = np.clip((high - turns) / (high - values["low_freq_factor"]), 0, 1)
+        elif self.kind == "yarn":
+            first, last = (
+                width / 2 * math.log(values[_ORIGINAL] / (turns * math.tau), theta)  # the pair that turns so often
+                for turns in (values.get("beta_fast", 32), values.get("beta_slow", 1))
+            )
+            if self._truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, width - 1)
+            slowed = np.clip((pair - first) / ((last - first) or 0.001), 0, 1)
+        return plain * (1 - slowed + slowed / values["factor"])

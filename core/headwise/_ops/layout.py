@@ -1,0 +1,133 @@
+"""Operations that only move, drop or zero elements. Every kind of signal goes back the way that its element came."""
+
+from collections.abc import Sequence
+
+from headwise._tape import Op, Signals, Tape, Value, Walk
+from headwise.backend import Array
+
+
+class LayoutOp(Op):
+    def relevance(self, walk: Walk, *signals: Array) -> Signals:
+        return self.gradient(walk, *signals)
+
+
+class _Reshape(LayoutOp):
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(shape)
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        self.before = tuple(x.shape)
+        return tape.backend.xp.reshape(x, self.shape)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        return (walk.backend.xp.reshape(grad, self.before),)
+
+
+class _Permute(LayoutOp):
+    def __init__(self, axes: Sequence[int]) -> None:
+        self.axes = tuple(axes)
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        return tape.backend.xp.permute_dims(x, self.axes)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        return (walk.backend.xp.permute_dims(grad, tuple(map(self.axes.index, range(len(self.axes))))),)
+
+
+class _Narrow(LayoutOp):
+    def __init__(self, axis: int, start: int, stop: int) -> None:
+        self.axis, self.start, self.stop = axis, start, stop
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        self.size = x.shape[self.axis]
+        return _along(x, self.axis, self.start, self.stop)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        before, after = (
+            walk.backend.zeros((*grad.shape[: self.axis], size, *grad.shape[self.axis + 1 :]), grad.dtype)
+            for size in (self.start, self.size - self.stop)
+        )
+        return (walk.backend.xp.concat([before, grad, after], axis=self.axis),)
+
+
+class _Concat(LayoutOp):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, tape: Tape, *parts: Array) -> Array:
+        self.sizes = [part.shape[self.axis] for part in parts]
+        return tape.backend.xp.concat(list(parts), axis=self.axis)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        starts = [sum(self.sizes[:index]) for index in range(len(self.sizes))]
+        return tuple(_along(grad, self.axis, a, a + size) for a, size in zip(starts, self.sizes, strict=True))
+
+
+class _Broadcast(LayoutOp):
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(shape)
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        self.before = tuple(x.shape)
+        return tape.backend.xp.broadcast_to(x, self.shape)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        return (walk.backend.sum_to(grad, self.before),)
+
+
+class _KeepWhere(LayoutOp):
+    def __init__(self, kept: Array) -> None:
+        self.kept = kept
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        return tape.backend.xp.where(self.kept, x, 0.0)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        return (walk.backend.xp.where(self.kept, grad, 0.0),)
+
+
+def _along(x: Array, axis: int, start: int, stop: int) -> Array:
+    return x[(*[slice(None)] * axis, slice(start, stop), ...)]
+
+
+def reshape(tape: Tape, x: Value, *shape: int) -> Value:
+    return tape.apply(None, _Reshape(shape), x)
+
+
+def permute(tape: Tape, x: Value, *axes: int) -> Value:
+    return tape.apply(None, _Permute(axes), x)
+
+
+def narrow(tape: Tape, x: Value, axis: int, start: int, stop: int) -> Value:
+    axis %= x.data.ndim
+    return x if stop - start == x.shape[axis] else tape.apply(None, _Narrow(axis, start, stop), x)
+
+
+def concat(tape: Tape, axis: int, *parts: Value) -> Value:
+    return tape.apply(None, _Concat(axis % parts[0].data.ndim), *parts)
+
+
+def broadcast(tape: Tape, x: Value, *shape: int) -> Value:
+    return tape.apply(None, _Broadcast(shape), x)
+
+
+def keep_where(tape: Tape, x: Value, kept: Array | None) -> Value:
+    """`x` where `kept`, and zero elsewhere, whatever `x` held there. None keeps it all."""
+    return x if kept is None else tape.apply(None, _KeepWhere(kept), x)
+
+
+def last_tokens(tape: Tape, x: Value, count: int | None) -> Value:
+    """The last `count` tokens of (N, L, ...), or all of them for None."""
+    return x if count is None else narrow(tape, x, 1, x.shape[1] - count, x.shape[1])
+
+
+def split_heads(tape: Tape, x: Value, heads: int) -> Value:
+    """(N, L, H * D) -> (N, H, L, D)."""
+    batch, length = x.shape[:2]
+    return permute(tape, reshape(tape, x, batch, length, heads, -1), 0, 2, 1, 3)
+
+
+def merge_heads(tape: Tape, x: Value) -> Value:
+    """(N, H, L, D) -> (N, L, H * D)."""
+    batch, _, length, _ = x.shape
+    return reshape(tape, permute(tape, x, 0, 2, 1, 3), batch, length, -1)

@@ -1,0 +1,43 @@
+"""Shows the progress of long work on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+_QUIET_SECONDS = 1.0
+_LOG_SECONDS = 10.0
+
+
+@contextmanager
+def progress(label: str, total: int | None, enabled: bool = True) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step. Quick work shows nothing; a log gets lines in place of a bar."""
+    done, due, on_terminal = 0, time.monotonic(), sys.stderr.isatty()
+    due += _QUIET_SECONDS if on_terminal else _LOG_SECONDS
+    advance_bar: Callable[[], None] | None = None
+
+    with ExitStack() as stack:
+
+        def step() -> None:
+            nonlocal done, due, advance_bar
+            done += 1
+            if advance_bar is not None:
+                advance_bar()
+            elif enabled and time.monotonic() >= due:
+                if on_terminal:
+                    advance_bar = _open_bar(stack, label, done, total)
+                else:
+                    print(f"{label}: {done}{f' of {total}' if total else ''}", file=sys.stderr, flush=True)
+                    due = time.monotonic() + _LOG_SECONDS
+
+        yield step
+
+
+def _open_bar(stack: ExitStack, label: str, done: int, total: int | None) -> Callable[[], None]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    bar = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False))
+    task = bar.add_task(label, total=total, completed=done)
+    return lambda: bar.advance(task)

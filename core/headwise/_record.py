@@ -1,0 +1,41 @@
+"""One call of a module or function, and its two reverse passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headwise._checks import has_shape, native_array
+from headwise._errors import ConfigError
+from headwise._lrp import DEFAULT_CONFIG, LRPConfig
+from headwise._tape import Pass, Reversed, Tape, Value
+from headwise.backend import Array
+
+
+@dataclass(frozen=True)
+class Record:
+    tape: Tape
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+    def reverse(self, kind: Pass, signals: Sequence[Array | None], config: LRPConfig = DEFAULT_CONFIG) -> Reversed:
+        """Check one signal for each output, and walk back. Among several, None stands for zeros."""
+        backend, seeds = self.tape.backend, []
+        self.tape.check_reversible()
+        name = "grad_output" if kind is Pass.GRADIENT else "relevance_out"
+        for output, signal in zip(self.outputs, signals, strict=True):
+            if signal is None and len(signals) > 1:
+                continue
+            dtype = backend.dtype_name(output.data)
+            wider = ("float32",) if kind is not Pass.GRADIENT and dtype != "float64" else ()
+            signal = native_array(name, signal, backend, dtype, *wider)
+            has_shape(name, signal.shape, *output.shape)
+            seeds.append((output, signal if kind is Pass.GRADIENT else backend.widen(signal)))
+        result = self.tape.reverse(kind, seeds, self.inputs, config)
+        # An identity rule hands back the caller's own array.
+        fresh = [backend.copy(s) if any(s is seed for _, seed in seeds) else s for s in result.signals]
+        return Reversed(fresh, result.gradients)
+
+
+def check_config(config: object) -> LRPConfig:
+    if not isinstance(config, LRPConfig):
+        raise ConfigError(f"config must be an LRPConfig, got {config!r}")
+    return config

@@ -1,0 +1,39 @@
+"""Moves arrays between the host and the backends."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise._checks import float_dtype
+from headwise._devices import Device, backend_of, get_backend
+from headwise._errors import DTypeError, ShapeError
+from headwise.backend import Array
+
+
+def to_numpy(a: Array) -> NDArray[Any]:
+    """Any backend's array, or host data, as a NumPy array. bfloat16 widens to float32. It may share memory."""
+    backend = None if isinstance(a, np.ndarray) else backend_of(a)
+    try:
+        host = np.asarray(a) if backend is None else backend.to_numpy(a)
+    except ValueError as error:
+        raise ShapeError(f"the data must be rectangular: {error}") from None
+    return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
+
+
+def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Array:
+    """Host data or any backend's array as a native array of `device`. It may share memory with `x`.
+
+    Without `dtype`, an array keeps its dtype where the device has it. Other floats become float32.
+    """
+    backend = get_backend(device)
+    name = dtype if dtype in (None, "bool", "int64") else float_dtype(dtype, backend)
+    if backend.owns(x) and not isinstance(x, np.ndarray):
+        return x if name is None else backend.cast(x, backend.dtype(name))
+    host = to_numpy(x)
+    if host.dtype.kind not in "biuf":
+        raise DTypeError(f"x must hold real numbers or booleans, got dtype {host.dtype}")
+    if name is None and host.dtype.kind == "f":
+        own = str(getattr(x, "dtype", "float32")).rpartition(".")[2]
+        name = own if own in backend.dtypes else "float32"
+    return backend.from_numpy(host, name)

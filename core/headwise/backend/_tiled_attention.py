@@ -1,0 +1,218 @@
+"""Attention in tiles, for array libraries that work in place.
+
+A tile is a run of queries against every key that one of them can see. It holds whole softmax rows, so nothing needs
+rescaling or saving between passes, and memory is linear in length. Keys that `causal` or `window` hide from a whole
+tile are never touched.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from headwise.backend._arrays import LEAST_EPSILON
+from headwise.backend._in_place import InPlaceBackend
+from headwise.backend._types import Array, AttentionCall, AttentionSignals, select
+
+_MOST_STRIPES = 4  # each stripe has its own sums for k and v
+
+
+class TiledAttention(InPlaceBackend):
+    tile_rows: int = 128
+    tile_scores: int = 1 << 19
+
+    def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
+        batch, heads, query_count, _ = call.q.shape
+        # Tokens before heads in memory, so that merging the heads afterwards copies nothing.
+        out = self.xp.permute_dims(self.zeros((batch, query_count, heads, call.v.shape[3]), call.q.dtype), (0, 2, 1, 3))
+
+        def work(job: _Job) -> None:
+            for tile in job.tiles():
+                out[job.samples, job.heads, tile.row_slice] = tile.output()
+
+        self.run_jobs(work, self._plan(call))
+        return out, None
+
+    def attention_backward(
+        self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
+    ) -> AttentionSignals:
+        wide = self._reverse(self.widen(grad), call, out, want_bias, None)
+        return AttentionSignals(*(None if d is None else self.cast(d, grad.dtype) for d in wide))
+
+    def attention_value_backward(self, grad: Array, call: AttentionCall, out: Array, saved: Any) -> Array:
+        wide, jobs = self.widen(grad), self._plan(call)
+        d_v = self._stripe_sums(jobs, call.v, wide.dtype)
+
+        def work(job: _Job) -> None:
+            for tile in job.tiles():
+                upstream = tile.upstream(wide[job.samples, job.heads])
+                d_v[job.stripe][job.samples, job.kv_heads, tile.key_slice] += tile.weights.mT @ upstream
+
+        self.run_jobs(work, jobs)
+        return self.cast(sum(d_v[1:], d_v[0]), grad.dtype)
+
+    def attention_relevance(
+        self, relevance: Array, call: AttentionCall, out: Array, saved: Any, epsilon: float, want_bias: bool
+    ) -> AttentionSignals:
+        signal = relevance / self.stabilize(2 * self.widen(out), epsilon)
+        r_q, r_k, r_v, r_bias = self._reverse(signal, call, out, want_bias, epsilon)
+        r_q *= call.q
+        r_k *= call.k
+        r_v *= call.v
+        if r_bias is not None:
+            r_bias *= self.xp.where(call.bias == -math.inf, 0.0, call.bias)
+        return AttentionSignals(r_q, r_k, r_v, r_bias)
+
+    def _reverse(
+        self, signal: Array, call: AttentionCall, out: Array, want_bias: bool, epsilon: float | None
+    ) -> AttentionSignals:
+        """The backward pass. With `epsilon`, each score's gradient takes the extra factor of the exact rule."""
+        xp, jobs = self.xp, self._plan(call)
+        d_q = xp.zeros_like(call.q, dtype=signal.dtype)
+        d_k, d_v = self._stripe_sums(jobs, call.k, signal.dtype), self._stripe_sums(jobs, call.v, signal.dtype)
+        d_bias = self.zeros(call.bias.shape, signal.dtype) if want_bias and call.bias is not None else None
+
+        def work(job: _Job) -> None:
+            for tile in job.tiles(epsilon):
+                keys = (job.samples, job.kv_heads, tile.key_slice)
+                upstream = tile.upstream(signal[job.samples, job.heads])
+                d_v[job.stripe][keys] += tile.weights.mT @ upstream
+                d_scores = upstream @ tile.v.mT
+                d_scores -= xp.sum(upstream * tile.rows_of(out[job.samples, job.heads]), axis=-1, keepdims=True)
+                d_scores *= tile.weights
+                if tile.sum_factor is not None:
+                    d_scores *= tile.sum_factor
+                if (target := select(d_bias, job.samples, job.heads, tile.row_slice, tile.key_slice)) is not None:
+                    target += self.sum_to(tile.by_head(d_scores), target.shape)
+                if tile.product_factor is not None:
+                    d_scores *= tile.product_factor
+                d_q[job.samples, job.heads, tile.row_slice] = tile.by_head(d_scores @ tile.k) * call.scale
+                d_k[job.stripe][keys] += d_scores.mT @ tile.q
+
+        if d_bias is None:
+            self.run_jobs(work, jobs)
+        else:  # jobs overlap wherever the bias broadcasts
+            InPlaceBackend.run_jobs(self, work, jobs)
+        return AttentionSignals(d_q, sum(d_k[1:], d_k[0]), sum(d_v[1:], d_v[0]), d_bias)
+
+    def _stripe_sums(self, jobs: "list[_Job]", like: Array, dtype: Any) -> list[Array]:
+        return [self.zeros(like.shape, dtype) for _ in range(jobs[-1].stripe + 1)]
+
+    def _plan(self, call: AttentionCall) -> "list[_Job]":
+        batch, heads, query_count, _ = call.q.shape
+        kv_heads, key_count = call.k.shape[1:3]
+        group, window = heads // kv_heads, call.visibility.window
+        span = key_count if window is None else min(key_count, window + self.tile_rows)
+        rows = min(query_count, self.tile_rows, max(self.tile_scores // (group * span), self.tile_rows // group, 16))
+        together = max(self.tile_scores // (group * rows * span), 1)
+        head_step, sample_step = min(together, kv_heads), max(together // kv_heads, 1)
+        parts = [
+            (slice(n, min(n + sample_step, batch)), slice(h, min(h + head_step, kv_heads)))
+            for n in range(0, batch, sample_step)
+            for h in range(0, kv_heads, head_step)
+        ]
+        # Where the parts do not share out evenly among the workers, each is dealt into stripes of alternate tiles.
+        workers, starts = self.worker_count(), range(0, query_count, rows)
+        stripes = 1 if len(parts) >= 4 * workers else workers // math.gcd(len(parts), workers)
+        stripes = min(stripes, len(starts), _MOST_STRIPES)
+        return [_Job(self, call, *part, s, starts[s::stripes], rows) for part in parts for s in range(stripes)]
+
+
+class _Job:
+    """Some tiles of some samples and heads."""
+
+    def __init__(
+        self,
+        backend: TiledAttention,
+        call: AttentionCall,
+        samples: slice,
+        kv_heads: slice,
+        stripe: int,
+        starts: range,
+        rows: int,
+    ) -> None:
+        self.backend, self.call = backend, call.part(samples, kv_heads)
+        self.samples, self.kv_heads, self.heads = samples, kv_heads, call.query_heads(kv_heads)
+        self.stripe, self.starts, self.rows = stripe, starts, rows
+
+    def tiles(self, epsilon: float | None = None) -> "Iterator[_Tile]":
+        backend, call = self.backend, self.call
+        query_count, key_count = call.q.shape[2], call.k.shape[2]
+        k, v = backend.widen(call.k), backend.widen(call.v)
+        for start in self.starts:
+            rows = range(start, min(start + self.rows, query_count))
+            if keys := call.visibility.key_range(rows, query_count, key_count):
+                yield _Tile(backend, call, k, v, rows, keys, epsilon)
+
+
+class _Tile:
+    """The softmax of one tile. Query heads that share keys are stacked as rows: arrays are (N, Hkv, group * rows, *).
+
+    `weights` are left unnormalised: dividing the narrow arrays on either side by `total` is cheaper.
+    """
+
+    def __init__(
+        self,
+        backend: TiledAttention,
+        call: AttentionCall,
+        k: Array,
+        v: Array,
+        rows: range,
+        keys: range,
+        epsilon: float | None,
+    ) -> None:
+        xp = backend.xp
+        self.backend, self.call = backend, call
+        self.row_slice, self.key_slice = slice(rows.start, rows.stop), slice(keys.start, keys.stop)
+        self.q, self.k, self.v = self.rows_of(call.q) * call.scale, k[:, :, self.key_slice], v[:, :, self.key_slice]
+        scores = self.q @ self.k.mT
+        self.product_factor = self.sum_factor = None
+        if epsilon is not None:  # s / (2s + eps sign(s)), for the raw score s
+            self.product_factor = self._damping(scores, epsilon * abs(call.scale) / 2)
+            self.product_factor *= 0.5
+        if call.bias is not None:
+            by_head = self.by_head(scores)
+            by_head += select(call.bias, slice(None), slice(None), self.row_slice, self.key_slice)
+            if epsilon is not None:  # x / stab(x), for the biased score x
+                self.sum_factor = self._damping(xp.where(scores == -math.inf, 0.0, scores), epsilon)
+        self._hide(self.by_head(scores), rows, keys)
+        peak = xp.max(scores, axis=-1, keepdims=True)
+        self.blind = peak == -math.inf
+        backend.fill_where(peak, self.blind, 0.0)
+        scores -= peak
+        self.weights = xp.exp(scores, out=scores)
+        self.total = xp.sum(self.weights, axis=-1, keepdims=True)
+        backend.fill_where(self.total, self.blind, 1.0)
+
+    def output(self) -> Array:
+        return self.by_head(self._normalised(self.weights @ self.v))
+
+    def upstream(self, signal: Array) -> Array:
+        return self._normalised(self.rows_of(signal))
+
+    def rows_of(self, x: Array) -> Array:
+        stacked = (x.shape[0], self.call.k.shape[1], -1, x.shape[3])
+        return self.backend.xp.reshape(self.backend.widen(x[:, :, self.row_slice]), stacked)
+
+    def by_head(self, x: Array) -> Array:
+        return self.backend.xp.reshape(x, (*self.call.q.shape[:2], -1, x.shape[3]))
+
+    def _normalised(self, x: Array) -> Array:
+        x = x / self.total
+        self.backend.fill_where(x, self.blind, 0.0)
+        return x
+
+    def _damping(self, x: Array, epsilon: float) -> Array:
+        size = self.backend.xp.abs(x)
+        size /= size + max(epsilon, LEAST_EPSILON)
+        return size
+
+    def _hide(self, scores: Array, rows: range, keys: range) -> None:
+        visibility, shift = self.call.visibility, self.call.k.shape[2] - self.call.q.shape[2]
+        edges = [keys]
+        if visibility.is_banded and len(keys) > 2 * len(rows):  # a band hides keys only near its two ends
+            edges = [keys[: len(rows)], keys[-len(rows) :]]
+        for edge in edges:
+            if (visible := visibility.tile(self.backend, rows, edge, shift)) is not None:
+                self.backend.fill_where(
+                    scores[..., edge.start - keys.start : edge.stop - keys.start], ~visible, -math.inf
+                )
