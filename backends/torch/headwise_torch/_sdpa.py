@@ -1,0 +1,142 @@
+"""Attention through torch's fused kernels.
+
+SDPA falls back to a quadratic formula without a word, so operands are first put in the form that the fused kernels
+take, and torch is asked whether one will run. A call that needs a mask is cut into bands of queries, so that no mask
+is ever Lq x Lk.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn import functional
+
+from headwise.backend import AttentionCall, AttentionSignals, TiledBackend
+
+
+class _Band(NamedTuple):
+    rows: slice
+    keys: slice
+    mask: Tensor | None
+    causal: bool
+
+
+class _Graph(NamedTuple):
+    """One fused autograd node and its three leaves."""
+
+    out: Tensor
+    leaves: tuple[Tensor, ...]
+
+
+class Saved(NamedTuple):
+    graph: _Graph | None  # None if the call ran in bands, each of which is then run again on the way back
+
+
+class _NoFusedKernelError(Exception):
+    pass
+
+
+def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Tensor, Saved] | None:
+    """The output and what `backward` needs, or None if no fused kernel is right for this call."""
+    # The fused backward rebuilds weights from a log-sum-exp, which loses a row whose bias is -1e9 throughout.
+    if call.bias is not None or call.scale <= 0 or not _is_finite(call):
+        return None
+    try:
+        if (whole := _whole(call)) is not None:
+            graph = _run(call, whole, keep)
+            return graph.out.detach(), Saved(graph)
+        out = call.q.new_zeros((*call.q.shape[:3], call.v.shape[3]))
+        for band in _bands(backend, call):
+            out[:, :, band.rows] = _run(call, band, False).out
+        return out, Saved(None)
+    except _NoFusedKernelError:
+        return None
+
+
+def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Saved) -> AttentionSignals:
+    if saved.graph is not None:
+        return AttentionSignals(*_pull(saved.graph, grad))
+    d_q = torch.zeros_like(call.q)
+    d_k, d_v = (torch.zeros_like(backend.widen(x)) for x in (call.k, call.v))
+    for band in _bands(backend, call):
+        rows = grad[:, :, band.rows]
+        if band.mask is not None:
+            rows = rows.masked_fill(~band.mask.any(-1, keepdim=True), 0.0)
+        d_q[:, :, band.rows], band_k, band_v = _pull(_run(call, band, True), rows)
+        d_k[:, :, band.keys] += band_k
+        d_v[:, :, band.keys] += band_v
+    return AttentionSignals(d_q, d_k.to(grad.dtype), d_v.to(grad.dtype))
+
+
+def _is_finite(call: AttentionCall) -> bool:
+    """The CPU kernel can turn a row of NaN scores into zeros, and spreads a NaN through its additive mask."""
+    if call.q.device.type != "cpu":
+        return True
+    operands = (call.q, call.k) if _whole(call) else (call.q, call.k, call.v)
+    return bool(sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in operands).isfinite())  # type: ignore[union-attr]
+
+
+def _whole(call: AttentionCall) -> _Band | None:
+    """The call as one band with no mask, if it can be. SDPA's own `is_causal` aligns the first query and key."""
+    seen, query_count, key_count = call.visibility, call.q.shape[2], call.k.shape[2]
+    if not seen.is_banded or (seen.window is not None and seen.window < key_count):
+        return None
+    if seen.causal and query_count not in (1, key_count):
+        return None
+    return _Band(slice(None), slice(None), None, seen.causal and query_count > 1)
+
+
+def _bands(backend: TiledBackend, call: AttentionCall) -> Iterator[_Band]:
+    query_count, key_count = call.q.shape[2], call.k.shape[2]
+    for start in range(0, query_count, backend.tile_rows):
+        rows = range(start, min(start + backend.tile_rows, query_count))
+        if keys := call.visibility.key_range(rows, query_count, key_count):
+            mask = call.visibility.tile(backend, rows, keys, key_count - query_count)
+            if mask is not None:
+                mask = mask.expand(*mask.shape[:2], len(rows), len(keys)).contiguous()
+            yield _Band(slice(rows.start, rows.stop), slice(keys.start, keys.stop), mask, False)
+
+
+def _run(call: AttentionCall, band: _Band, keep: bool) -> _Graph:
+    operands = (call.q[:, :, band.rows], call.k[:, :, band.keys], call.v[:, :, band.keys])
+    if not keep:
+        return _Graph(_fused(*operands, band, call.scale), ())
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = tuple((x.clone() if x.is_inference() else x.detach()).requires_grad_() for x in operands)
+        return _Graph(_fused(leaves[0], leaves[1], leaves[2], band, call.scale), leaves)
+
+
+def _pull(graph: _Graph, grad: Tensor) -> tuple[Tensor, ...]:
+    with torch.inference_mode(False):
+        return torch.autograd.grad(graph.out, graph.leaves, _packed(grad), retain_graph=True)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, band: _Band, scale: float) -> Tensor:
+    value_width, on_cpu = v.shape[3], q.device.type == "cpu"
+    width = max(q.shape[3], value_width)
+    width += 0 if on_cpu else -width % 8  # the kernels want one width, and on a GPU a multiple of 8
+    q, k, v = (_packed(x if x.shape[3] == width else functional.pad(x, (0, width - x.shape[3]))) for x in (q, k, v))
+    if not _has_kernel(q, k, v, band):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))  # some cannot share heads
+        if not _has_kernel(q, k, v, band):
+            raise _NoFusedKernelError
+    out = functional.scaled_dot_product_attention(
+        q, k, v, band.mask, is_causal=band.causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return out if width == value_width else out[..., :value_width]
+
+
+def _has_kernel(q: Tensor, k: Tensor, v: Tensor, band: _Band) -> bool:
+    if q.device.type == "cpu":
+        return bool(cuda.flash_sdp_enabled())  # type: ignore[no-untyped-call]  # this switch covers the CPU too
+    if q.device.type != "cuda":
+        return False
+    params = cuda.SDPAParams(q, k, v, band.mask, 0.0, band.causal, q.shape[1] != k.shape[1])
+    return cuda.can_use_flash_attention(params) or cuda.can_use_efficient_attention(params)
+
+
+def _packed(x: Tensor) -> Tensor:
+    """With a stride of 1 along the last axis, which `contiguous` does not promise when that axis has size 1."""
+    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
