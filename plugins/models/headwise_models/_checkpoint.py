@@ -1,0 +1,148 @@
+"""A checkpoint's config and tensors, and the strict copy of those tensors into a module."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise import Backend, Module
+from headwise._files import open_safetensors
+from headwise._progress import progress
+from headwise_models._config import Config
+from headwise_models._errors import CheckpointError
+from headwise_models._source import Source
+
+_INDEX = "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt", "model.pth", "model.ckpt")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Stored(NamedTuple):
+    """A parameter that a checkpoint keeps in another form: `convert` makes it from the tensor `name` of `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    convert: Callable[[NDArray[Any]], NDArray[Any]]
+
+
+class Checkpoint:
+    """What a `Family` loads: `config` (the values of config.json), `tensor_names`, `tensor(name)`."""
+
+    def __init__(self, source: Source, files: ExitStack) -> None:
+        self._source, self._files = source, files
+        self._config = Config(source.json("config.json") or {})
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self._config.values
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return list(self._shards)
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        """A float tensor, with bfloat16 widened to float32."""
+        self._shape(name)
+        array: NDArray[Any] = self._shards[name].get_tensor(name)
+        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+    def _prefix(self, *prefixes: str) -> str:
+        """The first of `prefixes` that a tensor's name starts with, or "": a bare model is saved without one."""
+        return next((p for p in prefixes if any(name.startswith(p) for name in self._shards)), "")
+
+    def _tied_embedding(self, embedding: str, head: str) -> str:
+        """The name under which tied weights are stored. A file may hold either copy, or both."""
+        if embedding not in self._shards:
+            return head if head in self._shards else embedding
+        if head in self._shards and not np.array_equal(self.tensor(embedding), self.tensor(head)):
+            raise CheckpointError(f"tie_word_embeddings is true, but {head} differs from {embedding}; set it to false")
+        return embedding
+
+    def _fill(
+        self, module: Module, locate: Callable[[str], str | Stored], unused: str, backend: Backend, dtype: str
+    ) -> None:
+        """Give each parameter the tensor that `locate` names for it, freeze it, and move `module` to `backend`.
+
+        Every tensor must be used, apart from those that match the pattern `unused`.
+        """
+        plan = {}
+        for name, parameter in module.named_parameters():
+            stored = locate(name)
+            plan[parameter] = Stored(stored, parameter.data.shape, np.asarray) if isinstance(stored, str) else stored
+        for stored in plan.values():
+            if (shape := self._shape(stored.name)) != stored.shape:
+                raise CheckpointError(
+                    f"the tensor {stored.name} has shape {shape}, but the config needs {stored.shape}"
+                )
+        used = {stored.name for stored in plan.values()}
+        if extra := [name for name in self._shards if name not in used and not re.fullmatch(unused, name)]:
+            raise CheckpointError(
+                f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}"
+            )
+        with progress("loading weights", len(plan)) as step:
+            for parameter, stored in plan.items():
+                parameter.data = backend.from_numpy(
+                    np.ascontiguousarray(stored.convert(self.tensor(stored.name))), dtype
+                )
+                step()
+        module.to(backend, dtype).set_requires_grad(False)
+        module.set_training(False)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._shards:
+            raise CheckpointError(f"the tensor {name} is missing")
+        header = self._shards[name].get_slice(name)
+        if header.get_dtype() not in _FLOATS:
+            raise CheckpointError(
+                f"the tensor {name} has dtype {header.get_dtype()}; quantised weights are not supported"
+            )
+        return tuple(header.get_shape())
+
+    @cached_property
+    def _shards(self) -> dict[str, Any]:
+        """The open file that holds each tensor."""
+        shards: dict[str, Any] = {}
+        for file_name in self._weight_files():
+            if (path := self._source.file(file_name)) is None:
+                raise CheckpointError(f"the file {file_name} is missing, although {_INDEX} lists it")
+            shard = self._files.enter_context(open_safetensors(path))
+            if repeated := shards.keys() & shard.keys():
+                raise CheckpointError(f"the tensor {min(repeated)} is in {file_name} and in another file")
+            shards |= dict.fromkeys(shard.keys(), shard)
+        return shards
+
+    def _weight_files(self) -> list[str]:
+        if self._source.file("model.safetensors") is not None:
+            return ["model.safetensors"]
+        if (index := self._source.json(_INDEX)) is not None:
+            listed = index.get("weight_map")
+            if not isinstance(listed, dict) or any(PurePath(str(name)).name != name for name in listed.values()):
+                raise CheckpointError(f"{_INDEX} must have a weight_map from tensors to the names of files beside it")
+            return sorted(set(listed.values()))
+        if pickle := next((name for name in _PICKLES if self._source.has_file(name)), None):
+            raise CheckpointError(
+                f"its weights are only in a pickle ({pickle}), which can run code and is never opened; "
+                "convert it to safetensors"
+            )
+        raise CheckpointError(f"it has neither model.safetensors nor {_INDEX}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A kind of checkpoint. Plugins return these from the hook `headwise_model_families`.
+
+    Attributes:
+        model_type: the value of that key in config.json.
+        architectures: the values of that key which the family implements.
+        load: makes the model from a checkpoint, a backend and a dtype's name.
+    """
+
+    model_type: str
+    architectures: tuple[str, ...]
+    load: Callable[[Checkpoint, Backend, str], Any]

@@ -1,0 +1,34 @@
+"""`headwise generate`."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from headwise._cli.output import print_json, printable
+from headwise_models._cli.options import ids_option, model_options, read_prompt
+from headwise_models._load import load
+
+
+@click.command("generate")
+@model_options
+@click.argument("text", required=False)
+@click.option("--max-new-tokens", type=click.IntRange(0), default=32, show_default=True, help="The most tokens to add.")
+@click.option("--temperature", type=click.FloatRange(0), help="Sample at this temperature.  [default: greedy]")
+@click.option("--top-k", type=click.IntRange(1), help="Sample among this many likeliest tokens.")
+@click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="Sample within this much probability.")
+@click.option("--seed", type=click.IntRange(0), help="Make sampling repeatable.")
+@click.option("--stop-at-eos/--no-stop-at-eos", default=True, show_default=True, help="Stop at an end-of-text token.")
+@ids_option
+def generate_command(
+    model: str, text: str | None, device: str | None, dtype: str, as_json: bool, ids: bool, **options: Any
+) -> None:
+    """Continue TEXT with MODEL, printing tokens as they come."""
+    prompt = read_prompt(text, ids)
+    loaded = load(model, device=device, dtype=dtype)
+    if as_json:
+        print_json(asdict(loaded.generate(prompt, **options)))
+        return
+    for token in loaded.stream(prompt, **options):
+        click.echo(printable(token.text, keep="\n\t"), nl=False)
+    click.echo()

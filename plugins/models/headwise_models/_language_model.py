@@ -1,0 +1,217 @@
+"""A causal language model: logits, generation and explanation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise import ConfigError, LRPConfig
+from headwise._checks import one_of, whole_number
+from headwise._progress import progress
+from headwise._tape import Keep, Tape, Value
+from headwise.backend import Array
+from headwise_models._attribution import Attribution, finite_on_host
+from headwise_models._checkpoint import Checkpoint
+from headwise_models._decoder import Decoder
+from headwise_models._errors import CheckpointError, PromptError
+from headwise_models._explanation import Explanation
+from headwise_models._prompts import Prompt, Vocabulary
+from headwise_models._sampling import Sampler
+from headwise_models._tokenizer import TextStream, Tokenizer
+
+SCORES = ("centered", "logit")
+
+
+class NewToken(NamedTuple):
+    """`text` is empty for an end-of-text token, and while a character is unfinished."""
+
+    id: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The new text and the new ids. An end-of-text token that stopped it is in `token_ids` alone."""
+
+    text: str
+    token_ids: list[int]
+
+
+class LanguageModel:
+    """What `load` returns for a causal language model.
+
+    Attributes:
+        name: the hub name or folder that it came from.
+        config: the values of its config.json.
+        tokenizer: None if the checkpoint has none; prompts must then be token ids.
+        eos_token_ids: the tokens at which generation stops.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, network: Decoder, context_length: int) -> None:
+        self._source, self._network = checkpoint._source, network
+        self.name, self.config = self._source.name, dict(checkpoint.config)
+        self.tokenizer = Tokenizer._from(self._source)
+        self._vocabulary = Vocabulary(network.head.out_features, context_length, self.tokenizer)
+        eos = (self._source.json("generation_config.json") or {}).get("eos_token_id")
+        eos = checkpoint._config.get("eos_token_id", []) if eos is None else eos
+        self.eos_token_ids = tuple(eos) if isinstance(eos, list) else (eos,)
+        if not all(isinstance(token, int) for token in self.eos_token_ids):
+            raise CheckpointError(f"eos_token_id must be an id or a list of ids, got {eos!r}")
+
+    @property
+    def device(self) -> str:
+        return self._network.device
+
+    @property
+    def dtype(self) -> str:
+        return self._network.dtype
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocabulary.size
+
+    @property
+    def context_length(self) -> int:
+        return self._vocabulary.context_length
+
+    def __repr__(self) -> str:
+        return f"<LanguageModel {self.name!r} on {self.device!r} in {self.dtype}>"
+
+    def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
+        """(N, L) token ids -> (N, L, vocabulary), as an array of the model's device."""
+        checked = self._vocabulary.ids("ids", ids, "N", "L")
+        with progress("running", len(self._network.layers)) as step:
+            return self._logits(checked, padding_mask=padding_mask, step=step)
+
+    def generate(self, prompt: Prompt, max_new_tokens: int = 32, **options: Any) -> Generation:
+        """Continue `prompt`. It takes the options of `stream`."""
+        tokens, new = self.stream(prompt, max_new_tokens, **options), []
+        with progress("generating", max_new_tokens) as step:
+            for token in tokens:
+                new.append(token)
+                step()
+        return Generation("".join(token.text for token in new), [token.id for token in new])
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 32,
+        *,
+        stop_at_eos: bool = True,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[NewToken]:
+        """Yield new tokens as they are made: greedily, unless `temperature`, `top_k` or `top_p` asks for sampling."""
+        ids, sampler = self._vocabulary.prompt(prompt).ids, Sampler(temperature, top_k, top_p, seed)
+        room = self.context_length - len(ids) + 1  # the last new token is never fed back
+        if whole_number("max_new_tokens", max_new_tokens, 0) > room:
+            raise PromptError(
+                f"the prompt has {len(ids)} tokens, so the model's context of {self.context_length} leaves room for "
+                f"{room} new ones, but max_new_tokens is {max_new_tokens}"
+            )
+        return self._stream(ids, max_new_tokens, sampler, self.eos_token_ids if stop_at_eos else ())
+
+    def explain(
+        self,
+        prompt: Prompt,
+        *,
+        target: int | str | None = None,
+        contrast: int | str | None = None,
+        score: str = "centered",
+        attention: str = "attnlrp",
+        recompute: bool = False,
+        exact: LRPConfig | None = None,
+    ) -> Explanation:
+        """How much each token of `prompt` adds to the score of the next token.
+
+        Args:
+            target: an id or the text of one token; by default the predicted one.
+            contrast: explain the target's logit minus this token's, in place of `score`.
+            score: "centered" is the logit minus the mean logit, and "logit" the raw logit.
+            attention: "attnlrp" or "cplrp".
+            recompute: keep only each block's input, and run the block again on the way back.
+            exact: run the rules with their denominators under this config, in place of their gradient form.
+        """
+        vocabulary, network = self._vocabulary, self._network
+        tokens = vocabulary.prompt(prompt)
+        target_id = None if target is None else vocabulary.token("target", target)
+        contrast_id = None if contrast is None else vocabulary.token("contrast", contrast)
+        kind = one_of("score", score, SCORES)
+        kind = kind if contrast_id is None else "contrast"
+        config = LRPConfig(attention=attention) if exact is None else exact
+        if exact is not None:
+            network._check_rule(exact)
+            if recompute or attention not in ("attnlrp", exact.attention):
+                raise ConfigError("exact takes its attention rule from its own config, and does not go with recompute")
+
+        with progress("explaining", 2 * len(network.layers)) as step:
+            x = network.embed(np.array([tokens.ids]))
+            run = Attribution(network, x, exact=exact is not None, step=step, last=1, recompute=recompute)
+            logits = finite_on_host(network.backend, "logits", self._head(run.output))[0, 0].astype(np.float64)
+            prediction_id = int(logits.argmax())
+            target_id = prediction_id if target_id is None else target_id
+            if target_id == contrast_id:
+                raise PromptError(f"contrast must differ from the target, but both are the token {target_id}")
+            direction, value = self._head_row(target_id), logits[target_id]
+            if contrast_id is not None:
+                direction, value = direction - self._head_row(contrast_id), value - logits[contrast_id]
+            elif kind == "centered":
+                direction, value = direction - self._mean_head_row, value - logits.mean()
+            relevance = run.relevance(direction[None, None, :], config)[0]
+
+        def text(token: int) -> str:
+            return vocabulary.texts([token], tokens.ids)[0]
+
+        odds = np.exp(logits - logits.max())
+        return Explanation(
+            tokens=tokens.texts,
+            token_ids=tokens.ids,
+            relevance=relevance,
+            target=text(target_id),
+            target_id=target_id,
+            probability=float(odds[target_id] / odds.sum()),
+            score=float(value),
+            score_kind=kind,
+            contrast=None if contrast_id is None else text(contrast_id),
+            contrast_id=contrast_id,
+            prediction=text(prediction_id),
+            prediction_id=prediction_id,
+            attention=config.attention,
+        )
+
+    def _logits(self, ids: NDArray[np.int64], **options: Any) -> Array:
+        network = self._network
+        tape = Tape(network.backend, Keep.NOTHING)
+        logits = self._head(tape.run("", network, Value(network.embed(ids)), **options).data)
+        tape.commit()
+        return logits
+
+    def _head(self, hidden: Array) -> Array:
+        return self._network.backend.linear(hidden, self._network.head.weight.data, None)
+
+    def _head_row(self, token: int) -> Array:
+        return self._network.backend.widen(self._network.head.weight.data[token, :])
+
+    @cached_property
+    def _mean_head_row(self) -> Array:
+        backend, weight = self._network.backend, self._network.head.weight.data
+        chunks = (weight[start : min(start + 1024, self.vocab_size), :] for start in range(0, self.vocab_size, 1024))
+        return sum(backend.xp.sum(backend.widen(chunk), axis=0) for chunk in chunks) / self.vocab_size
+
+    def _stream(self, ids: list[int], count: int, sampler: Sampler, stops: tuple[int, ...]) -> Iterator[NewToken]:
+        caches, pending = self._network.new_caches(), ids
+        texts = None if self.tokenizer is None else TextStream(self.tokenizer, ids)
+        for remaining in reversed(range(count)):
+            logits = self._logits(np.array([pending]), caches=caches, last=1)
+            token = sampler.choose(finite_on_host(self._network.backend, "logits", logits)[0, 0])
+            if token in stops:
+                yield NewToken(token, "" if texts is None else texts.flush())
+                return
+            text = f"<{token}>" if texts is None else texts.add(token) + ("" if remaining else texts.flush())
+            yield NewToken(token, text)
+            pending = [token]

@@ -1,0 +1,42 @@
+"""From a hub name or a folder to a model."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from headwise import ConfigError, FormatError, get_backend
+from headwise._checks import float_dtype
+from headwise._devices import Device
+from headwise._files import PathLike
+from headwise._registry import registry
+from headwise_models._checkpoint import Checkpoint, Family
+from headwise_models._errors import CheckpointError
+from headwise_models._source import Source
+
+
+def load(model: PathLike, *, device: Device = None, dtype: str = "float32", revision: str | None = None) -> Any:
+    """Load a safetensors checkpoint with its tokenizer, from a folder or the Hugging Face hub.
+
+    A hub model that is in the local cache is taken from there without asking the network. `revision` picks a branch,
+    tag or commit.
+    """
+    backend = get_backend(device)
+    dtype = float_dtype(dtype, backend)
+    source = Source(model, revision)
+    with ExitStack() as files:
+        checkpoint = Checkpoint(source, files)
+        try:
+            return _family(checkpoint).load(checkpoint, backend, dtype)
+        except (ConfigError, FormatError) as error:
+            raise CheckpointError(f"cannot load {source.name}: {error}") from error
+
+
+def _family(checkpoint: Checkpoint) -> Family:
+    families: list[Family] = registry().collect("headwise_model_families")
+    model_type, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures") or []
+    named = named if isinstance(named, list) else [named]
+    for family in families:
+        if family.model_type == model_type and all(name in family.architectures for name in named):
+            return family
+    supported = ", ".join(f"{family.model_type} ({family.architectures[0]})" for family in families)
+    found = f"{model_type!r} ({', '.join(map(str, named))})" if named else repr(model_type)
+    raise CheckpointError(f"the architecture {found} is not supported; the supported ones are {supported}")

@@ -1,0 +1,26 @@
+"""The entry point: the model families, and the commands that use them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from headwise.plugins import hookimpl
+
+if TYPE_CHECKING:
+    import click
+
+    from headwise_models import Family
+
+_FAMILIES = ("gpt2", "llama")
+
+
+@hookimpl
+def headwise_model_families() -> "list[Family]":
+    return [family for name in _FAMILIES for family in import_module(f"headwise_models._families.{name}").FAMILIES]
+
+
+@hookimpl
+def headwise_commands() -> "list[click.Command]":
+    from headwise_models._cli.explain import explain_command
+    from headwise_models._cli.generate import generate_command
+
+    return [explain_command, generate_command]

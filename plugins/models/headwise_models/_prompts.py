@@ -1,0 +1,88 @@
+"""Checks prompts and targets, and turns them into token ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise import to_numpy
+from headwise_models._errors import PromptError
+from headwise_models._tokenizer import Tokenizer, Tokens
+
+Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
+_MOST_CHARACTERS_PER_TOKEN = 128  # lets a huge text be refused without tokenizing it
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    context_length: int
+    tokenizer: Tokenizer | None
+
+    def ids(self, name: str, ids: object, *axes: str) -> NDArray[np.int64]:
+        """Check an array of ids that has these axes, the last of which is the length."""
+        host = to_numpy(ids)
+        if host.size == 0:
+            raise PromptError(f"{name} is empty")
+        if host.dtype.kind not in "iu" or host.ndim != len(axes):
+            raise PromptError(
+                f"{name} must be integers of shape ({', '.join(axes)}), got {host.dtype} of shape {host.shape}"
+            )
+        if (outside := host[(host < 0) | (host >= self.size)]).size:
+            raise PromptError(f"{name} has the id {outside[0]}, outside the vocabulary (0 to {self.size - 1})")
+        if host.shape[-1] > self.context_length:
+            raise self._too_long(name, f"{host.shape[-1]} tokens")
+        return host.astype(np.int64)
+
+    def prompt(self, prompt: Prompt) -> Tokens:
+        if not isinstance(prompt, str):
+            ids = self.ids("the prompt", prompt, "L").tolist()
+            return Tokens(ids, self.texts(ids))
+        if not prompt:
+            raise PromptError("the prompt is empty")
+        if len(prompt) > self.context_length * _MOST_CHARACTERS_PER_TOKEN:
+            raise self._too_long("the prompt", f"{len(prompt)} characters")
+        tokens = self._tokenizer("the prompt")._tokens(prompt)
+        self.ids("the prompt", tokens.ids, "L")
+        return tokens
+
+    def texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
+        return [f"<{token}>" for token in ids] if self.tokenizer is None else self.tokenizer._texts(ids, after)
+
+    def token(self, name: str, token: int | str) -> int:
+        """The id of a target, which is one id or the text of one token."""
+        if isinstance(token, Integral) and not isinstance(token, bool):
+            if not 0 <= int(token) < self.size:
+                raise PromptError(f"{name} is the id {token}, outside the vocabulary (0 to {self.size - 1})")
+            return int(token)
+        if not isinstance(token, str) or not token:
+            raise PromptError(f"{name} must be a token id or the text of one token, got {token!r}")
+        tokenizer = self._tokenizer(name)
+        ids = tokenizer.encode(token, special_tokens=False)
+        # Tokenizers that put a space before every text would find two tokens in " Paris", and " Paris" in "Paris".
+        anchor = tokenizer.encode("\n", special_tokens=False)
+        inside = tokenizer.encode("\n" + token, special_tokens=False)
+        if inside[:-1] == anchor:
+            ids = inside[-1:]
+        if len(ids) == 1:
+            return self.token(name, ids[0])
+        hint = "give one of these, or its id"
+        if not token.startswith(" "):
+            spaced = "one token" if len(tokenizer.encode(" " + token, special_tokens=False)) == 1 else "split too"
+            hint = f"a word inside a sentence has a leading space: {' ' + token!r} is {spaced}"
+        raise PromptError(
+            f"{name} {token!r} is {len(ids)} tokens, {tokenizer._texts(ids)} with ids {ids}, not one; {hint}"
+        )
+
+    def _tokenizer(self, name: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise PromptError(f"{name} is text, but this checkpoint has no tokenizer.json; give token ids")
+        return self.tokenizer
+
+    def _too_long(self, name: str, size: str) -> PromptError:
+        return PromptError(
+            f"{name} has {size}, more than the model's context of {self.context_length} tokens; shorten it"
+        )
