@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from support import DEVICES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_default_device(monkeypatch):
+    monkeypatch.delenv("HEADWISE_DEVICE", raising=False)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,48 @@
+"""What many tests share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import headwise as hw
+
+ROOT = Path(__file__).parent.parent
+DEVICES = ("reference", "numpy", "torch")
+
+
+def figures(name):
+    return json.loads((ROOT / "tests" / "data" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def on(module, array):
+    """Host data on a module's device, in its dtype."""
+    return hw.asarray(array, device=module.backend, dtype=module.dtype)
+
+
+def relative_error(found, expected):
+    """The largest difference, as a share of the largest expected value. NaN gives NaN, which fails any bound."""
+    found, expected = hw.to_numpy(found).astype(np.float64), hw.to_numpy(expected).astype(np.float64)
+    assert found.shape == expected.shape
+    return np.abs(found - expected).max() / (np.abs(expected).max() or 1.0)
+
+
+def perturbed(module, seed=0):
+    """Move every parameter, so that no bias is zero and no norm weight is one."""
+    rng = np.random.default_rng(seed)
+    module.load_state_dict({name: w + 0.2 * rng.normal(size=w.shape) for name, w in module.state_dict().items()})
+    return module
+
+
+def central_differences(loss, array, step=1e-5):
+    """The gradient of `loss()` with respect to `array`, which is changed in place and put back."""
+    gradient = np.zeros_like(array)
+    for index in np.ndindex(array.shape):
+        kept = array[index]
+        array[index] = kept + step
+        above = loss()
+        array[index] = kept - step
+        below = loss()
+        array[index] = kept
+        gradient[index] = (above - below) / (2 * step)
+    return gradient
