@@ -24,11 +24,14 @@ from headwise._inference import inference
 from headwise._lrp import LRPConfig
 from headwise._modules.cache import Cache
 from headwise._modules.containers import Sequential
+from headwise._modules.gated_delta import GatedDeltaNet
+from headwise._modules.latent import EGMLA, MLA
 from headwise._modules.linear import Linear
 from headwise._modules.module import Module
 from headwise._modules.multi_head import MultiHeadAttention
 from headwise._modules.norms import LayerNorm, RMSNorm
 from headwise._modules.rope import RoPE
+from headwise._modules.shifted_window import ShiftedWindowAttention
 from headwise._modules.softmax import Softmax
 from headwise._modules.storage import load_module
 from headwise._parameter import Parameter
@@ -39,6 +42,8 @@ from headwise.backend import Backend
 __version__ = "0.1.0"
 
 __all__ = [
+    "EGMLA",
+    "MLA",
     "Backend",
     "BackendUnavailableError",
     "Cache",
@@ -48,6 +53,7 @@ __all__ = [
     "DeviceRecord",
     "FileError",
     "FormatError",
+    "GatedDeltaNet",
     "Graph",
     "HeadwiseError",
     "LRPConfig",
@@ -63,6 +69,7 @@ __all__ = [
     "RoPE",
     "Sequential",
     "ShapeError",
+    "ShiftedWindowAttention",
     "Softmax",
     "StateError",
     "UnsupportedRuleError",

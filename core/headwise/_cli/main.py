@@ -9,6 +9,7 @@ import click
 
 from headwise import __version__
 from headwise._cli.devices import devices_command
+from headwise._cli.diff import diff_command
 from headwise._cli.output import printable
 from headwise._errors import HeadwiseError
 from headwise._registry import registry
@@ -33,7 +34,7 @@ def build() -> click.Group:
         help="Run, explain and check attention on any backend.\n\nExit status: 0 fine, 1 a check failed, 2 bad input.",
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (*registry().collect("headwise_commands"), devices_command):
+    for command in (*registry().collect("headwise_commands"), devices_command, diff_command):
         group.add_command(command)
     return click.version_option(__version__)(group)
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from headwise_models import Family
 
-_FAMILIES = ("gpt2", "llama")
+_FAMILIES = ("gpt2", "llama", "deepseek", "qwen3_5", "bert", "vit", "swin")
 
 
 @hookimpl
@@ -20,7 +20,8 @@ def headwise_model_families() -> "list[Family]":
 
 @hookimpl
 def headwise_commands() -> "list[click.Command]":
+    from headwise_models._cli.evaluate import evaluate_command
     from headwise_models._cli.explain import explain_command
     from headwise_models._cli.generate import generate_command
 
-    return [explain_command, generate_command]
+    return [evaluate_command, explain_command, generate_command]

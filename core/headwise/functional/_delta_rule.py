@@ -1,0 +1,5 @@
+"""The gated delta rule."""
+
+
+def gated_delta_rule() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Shifted windows."""
+
+
+def windowed_attention() -> None:
+    raise NotImplementedError

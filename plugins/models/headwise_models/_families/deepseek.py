@@ -1,0 +1,5 @@
+"""deepseek."""
+
+from headwise_models._checkpoint import Family
+
+FAMILIES: list[Family] = []

@@ -1,0 +1,5 @@
+"""qwen3_5."""
+
+from headwise_models._checkpoint import Family
+
+FAMILIES: list[Family] = []
