@@ -5,12 +5,13 @@ The public interface is what this module exports. Any name that starts with an u
 
 from headwise_models._checkpoint import Checkpoint, Family
 from headwise_models._errors import CheckpointError, ModelNotFoundError, NumericError, PromptError
-from headwise_models._explanation import Explanation
+from headwise_models._explanation import Account, Explanation
 from headwise_models._language_model import Generation, LanguageModel, NewToken
 from headwise_models._load import load
 from headwise_models._tokenizer import Tokenizer
 
 __all__ = [
+    "Account",
     "Checkpoint",
     "CheckpointError",
     "Explanation",

@@ -1,42 +1,178 @@
-"""The result of explaining one prediction."""
+"""The result of explaining a prediction, or a whole answer."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise_models._attribution import Floats, Trace
+from headwise_models._scores import Score
+from headwise_models._tokenizer import Tokens
+from headwise_models._words import joined, word_starts
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Explanation:
-    """Attributes:
-    tokens: the text of each prompt token. A character that spans tokens goes to the first; the others are empty.
-    token_ids: their ids.
-    relevance: how much each token adds to `score`, (L,). It is not normalised.
-    target, target_id: the token that is explained.
-    probability: the model's probability of that token.
-    score: the number that is explained.
-    score_kind: "centered", "logit" or "contrast".
-    contrast, contrast_id: the token whose logit is subtracted, if any.
-    prediction, prediction_id: the model's most likely token.
-    attention: the rule, "attnlrp" or "cplrp".
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """Where a score went. The four parts add up to it.
+
+    Attributes:
+        tokens: what reached the tokens.
+        positions: what reached learned position embeddings.
+        softmax: what attention took in and did not pass on. It is zero under CP-LRP.
+        biases: the rest, which biases keep. It includes rounding, and the stabiliser's share under `exact`.
     """
 
+    tokens: float
+    positions: float
+    softmax: float
+    biases: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evidence:
+    """How a score is shared out among tokens, layers and heads. Nothing is normalised.
+
+    Attributes:
+        model: the hub name or folder of the model.
+        tokens: the text of each token. A character that spans tokens goes to the first; the others are empty.
+        token_ids: their ids.
+        relevance: how much each token adds to `score`, (L,).
+        score: the number that is explained.
+        score_kind: "centered", "logit" or "contrast".
+        attention: the rule, "attnlrp" or "cplrp".
+        account: how much of `score` reached the tokens, and what absorbed the rest.
+        layer_relevance: the relevance on each block's output at each token, (layers, L).
+        head_relevance: the relevance on each head's output, (layers, heads). Zeros fill a layer with fewer heads.
+        head_counts: how many heads each layer has.
+        attention_maps: if asked for, each layer's weights (heads, L, L), or None for a recurrent layer.
+    """
+
+    model: str
     tokens: list[str]
-    token_ids: list[int]
-    relevance: NDArray[np.floating[Any]]
-    target: str
-    target_id: int
-    probability: float
+    token_ids: list[int] = field(repr=False)
+    relevance: Floats
     score: float
     score_kind: str
+    attention: str
+    account: Account
+    layer_relevance: Floats = field(repr=False)
+    head_relevance: Floats = field(repr=False)
+    head_counts: list[int] = field(repr=False)
+    attention_maps: list[Floats | None] | None = field(repr=False)
+
+    @property
+    def words(self) -> list[str]:
+        """The tokens, joined into words and punctuation marks."""
+        return joined(self.tokens, word_starts(self.tokens))
+
+    @property
+    def word_relevance(self) -> Floats:
+        """The sum of `relevance` over each of `words`."""
+        return np.add.reduceat(self.relevance, word_starts(self.tokens))
+
+    def top_heads(self, count: int = 5) -> list[tuple[int, int, float]]:
+        """(layer, head, relevance) of the heads that add most to the score, or take most from it."""
+        rows = zip(self.head_relevance.tolist(), self.head_counts, strict=True)
+        heads = [(layer, head, row[head]) for layer, (row, size) in enumerate(rows) for head in range(size)]
+        return sorted(heads, key=lambda entry: -abs(entry[2]))[:count]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain Python values, with the version of this format. `explain --json` prints it."""
+        names = [*(member.name for member in fields(self)), "words", "word_relevance"]
+        return {"format_version": FORMAT_VERSION} | {name: _plain(getattr(self, name)) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Explanation(Evidence):
+    """The evidence for one prediction.
+
+    Attributes:
+        target, target_id: the token or label that is explained.
+        target_kind: "token" or "label".
+        probability: the model's probability of the target.
+        contrast, contrast_id: the one whose logit is subtracted, if any.
+        prediction, prediction_id: the model's most likely one.
+    """
+
+    target: str
+    target_id: int
+    target_kind: str
+    probability: float
     contrast: str | None
     contrast_id: int | None
     prediction: str
     prediction_id: int
-    attention: str
 
-    def to_dict(self) -> dict[str, Any]:
-        """The fields as plain Python values, with the version of this format. `explain --json` prints it."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"format_version": 1} | {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, list):
+        return [_plain(entry) for entry in value]
+    return dict(vars(value)) if is_dataclass(value) else value
+
+
+def located(
+    trace: Trace, maps: Sequence[Floats | None] | None, row: int, columns: NDArray[np.integer[Any]], score: float
+) -> dict[str, Any]:
+    """The fields of `Evidence` that come from one row of a trace. `columns` are the places of its real tokens."""
+    length = trace.inputs.shape[1]
+    relevance, heads = trace.inputs[row, columns], [layer[row] for layer in trace.heads]
+    counts = [len(layer) for layer in heads]
+    tokens = float(relevance.sum(dtype=np.float64))
+    positions = float(trace.positioned[-1][row].sum(dtype=np.float64)) - tokens if trace.positioned else 0.0
+    softmax = sum(float(layer[row]) for layer in trace.softmax)
+    rest = score - tokens - positions - softmax
+
+    def cut(weights: Floats | None) -> Floats | None:
+        if weights is None:
+            return None
+        if columns[-1] == len(columns) - 1:  # a view, so that the steps of an answer share one map
+            return np.asarray(weights[row, :, : len(columns), : len(columns)])
+        return np.asarray(weights[row][:, columns[:, None], columns])
+
+    return {
+        "relevance": relevance,
+        "score": score,
+        "account": Account(tokens=tokens, positions=positions, softmax=float(softmax), biases=rest),
+        "layer_relevance": np.stack([np.pad(b[row], (length - b.shape[1], 0))[columns] for b in trace.layers]),
+        "head_relevance": np.stack([np.pad(layer, (0, max(counts) - len(layer))) for layer in heads]),
+        "head_counts": counts,
+        "attention_maps": None if maps is None else [cut(weights) for weights in maps],
+    }
+
+
+def explanation_of(
+    model: str,
+    tokens: Tokens,
+    score: Score,
+    *,
+    trace: Trace,
+    maps: Sequence[Floats | None] | None,
+    row: int,
+    columns: NDArray[np.integer[Any]],
+    name: Callable[[int], str],
+    target_kind: str,
+    attention: str,
+) -> Explanation:
+    """One row of a trace. `name` gives the text of a target from its id."""
+    return Explanation(
+        model=model,
+        tokens=tokens.texts,
+        token_ids=tokens.ids,
+        score_kind=score.kind,
+        attention=attention,
+        target=name(score.target_id),
+        target_id=score.target_id,
+        target_kind=target_kind,
+        probability=score.probability,
+        contrast=None if score.contrast_id is None else name(score.contrast_id),
+        contrast_id=score.contrast_id,
+        prediction=name(score.prediction_id),
+        prediction_id=score.prediction_id,
+        **located(trace, maps, row, columns, score.value),
+    )

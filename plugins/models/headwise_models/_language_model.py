@@ -1,28 +1,27 @@
 """A causal language model: logits, generation and explanation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise import ConfigError, LRPConfig
+from headwise import LRPConfig
 from headwise._checks import one_of, whole_number
 from headwise._progress import progress
 from headwise._tape import Keep, Tape, Value
 from headwise.backend import Array
-from headwise_models._attribution import Attribution, finite_on_host
+from headwise_models._attribution import Attribution, finite_on_host, rule_config
 from headwise_models._checkpoint import Checkpoint
 from headwise_models._decoder import Decoder
 from headwise_models._errors import CheckpointError, PromptError
-from headwise_models._explanation import Explanation
-from headwise_models._prompts import Prompt, Vocabulary
+from headwise_models._explanation import Explanation, explanation_of
+from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each, left_padded
 from headwise_models._sampling import Sampler
+from headwise_models._scores import SCORES, Readout
 from headwise_models._tokenizer import TextStream, Tokenizer
-
-SCORES = ("centered", "logit")
 
 
 class NewToken(NamedTuple):
@@ -55,6 +54,7 @@ class LanguageModel:
         self.name, self.config = self._source.name, dict(checkpoint.config)
         self.tokenizer = Tokenizer._from(self._source)
         self._vocabulary = Vocabulary(network.head.out_features, context_length, self.tokenizer)
+        self._readout = Readout(network.head)
         eos = (self._source.json("generation_config.json") or {}).get("eos_token_id")
         eos = checkpoint._config.get("eos_token_id", []) if eos is None else eos
         self.eos_token_ids = tuple(eos) if isinstance(eos, list) else (eos,)
@@ -125,6 +125,7 @@ class LanguageModel:
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
+        attention_maps: bool = False,
         exact: LRPConfig | None = None,
     ) -> Explanation:
         """How much each token of `prompt` adds to the score of the next token.
@@ -135,73 +136,92 @@ class LanguageModel:
             score: "centered" is the logit minus the mean logit, and "logit" the raw logit.
             attention: "attnlrp" or "cplrp".
             recompute: keep only each block's input, and run the block again on the way back.
+            attention_maps: also return every head's attention weights, which take L x L numbers each.
             exact: run the rules with their denominators under this config, in place of their gradient form.
         """
-        vocabulary, network = self._vocabulary, self._network
-        tokens = vocabulary.prompt(prompt)
-        target_id = None if target is None else vocabulary.token("target", target)
-        contrast_id = None if contrast is None else vocabulary.token("contrast", contrast)
-        kind = one_of("score", score, SCORES)
-        kind = kind if contrast_id is None else "contrast"
-        config = LRPConfig(attention=attention) if exact is None else exact
-        if exact is not None:
-            network._check_rule(exact)
-            if recompute or attention not in ("attnlrp", exact.attention):
-                raise ConfigError("exact takes its attention rule from its own config, and does not go with recompute")
+        options: dict[str, Any] = {"recompute": recompute, "attention_maps": attention_maps, "exact": exact}
+        return self._explain([self._question(prompt, target, contrast)], score, attention, **options)[0]
 
-        with progress("explaining", 2 * len(network.layers)) as step:
-            x = network.embed(np.array([tokens.ids]))
-            run = Attribution(network, x, exact=exact is not None, step=step, last=1, recompute=recompute)
-            logits = finite_on_host(network.backend, "logits", self._head(run.output))[0, 0].astype(np.float64)
-            prediction_id = int(logits.argmax())
-            target_id = prediction_id if target_id is None else target_id
-            if target_id == contrast_id:
-                raise PromptError(f"contrast must differ from the target, but both are the token {target_id}")
-            direction, value = self._head_row(target_id), logits[target_id]
-            if contrast_id is not None:
-                direction, value = direction - self._head_row(contrast_id), value - logits[contrast_id]
-            elif kind == "centered":
-                direction, value = direction - self._mean_head_row, value - logits.mean()
-            relevance = run.relevance(direction[None, None, :], config)[0]
+    def explain_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        targets: Sequence[int | str | None] | None = None,
+        contrasts: Sequence[int | str | None] | None = None,
+        score: str = "centered",
+        attention: str = "attnlrp",
+        recompute: bool = False,
+        attention_maps: bool = False,
+        exact: LRPConfig | None = None,
+    ) -> list[Explanation]:
+        """`explain` for each of `prompts`, in one padded pass. `targets` and `contrasts` have an entry for each."""
+        questions = ask_each(self._question, prompts, targets, contrasts)
+        options: dict[str, Any] = {"recompute": recompute, "attention_maps": attention_maps, "exact": exact}
+        return self._explain(questions, score, attention, **options) if questions else []
 
-        def text(token: int) -> str:
-            return vocabulary.texts([token], tokens.ids)[0]
-
-        odds = np.exp(logits - logits.max())
-        return Explanation(
-            tokens=tokens.texts,
-            token_ids=tokens.ids,
-            relevance=relevance,
-            target=text(target_id),
-            target_id=target_id,
-            probability=float(odds[target_id] / odds.sum()),
-            score=float(value),
-            score_kind=kind,
-            contrast=None if contrast_id is None else text(contrast_id),
-            contrast_id=contrast_id,
-            prediction=text(prediction_id),
-            prediction_id=prediction_id,
-            attention=config.attention,
+    def _question(self, prompt: Prompt, target: int | str | None, contrast: int | str | None) -> Question:
+        vocabulary = self._vocabulary
+        return Question(
+            vocabulary.prompt(prompt),
+            None if target is None else vocabulary.token("target", target),
+            None if contrast is None else vocabulary.token("contrast", contrast),
         )
+
+    def _explain(
+        self,
+        questions: Sequence[Question],
+        kind: str,
+        attention: str,
+        *,
+        recompute: bool,
+        attention_maps: bool,
+        exact: LRPConfig | None,
+    ) -> list[Explanation]:
+        network = self._network
+        one_of("score", kind, SCORES)
+        config = rule_config(network, attention, exact, recompute)
+        ids, real = left_padded([question.tokens.ids for question in questions])
+        with progress("explaining", 2 * len(network.layers)) as step:
+            run = Attribution(
+                network,
+                network.embed(ids),
+                exact=exact is not None,
+                step=step,
+                attention_maps=attention_maps,
+                padding_mask=real,
+                last=None if attention_maps else 1,
+                recompute=recompute,
+            )
+            logits = self._readout.host_logits(run.output[:, -1, :])
+            scores = [
+                self._readout.score(row, question.target_id, question.contrast_id, kind)
+                for row, question in zip(logits, questions, strict=True)
+            ]
+            direction = np.zeros(run.output.shape)
+            direction[:, -1] = [score.direction for score in scores]
+            trace = run.trace(direction, config)
+        return [
+            explanation_of(
+                self.name,
+                question.tokens,
+                score,
+                trace=trace,
+                maps=run.maps,
+                row=row,
+                columns=np.flatnonzero(real[row]),
+                name=partial(self._vocabulary.text, after=question.tokens.ids),
+                target_kind="token",
+                attention=config.attention,
+            )
+            for row, (question, score) in enumerate(zip(questions, scores, strict=True))
+        ]
 
     def _logits(self, ids: NDArray[np.int64], **options: Any) -> Array:
         network = self._network
         tape = Tape(network.backend, Keep.NOTHING)
-        logits = self._head(tape.run("", network, Value(network.embed(ids)), **options).data)
+        logits = self._readout.logits(tape.run("", network, Value(network.embed(ids)), **options).data)
         tape.commit()
         return logits
-
-    def _head(self, hidden: Array) -> Array:
-        return self._network.backend.linear(hidden, self._network.head.weight.data, None)
-
-    def _head_row(self, token: int) -> Array:
-        return self._network.backend.widen(self._network.head.weight.data[token, :])
-
-    @cached_property
-    def _mean_head_row(self) -> Array:
-        backend, weight = self._network.backend, self._network.head.weight.data
-        chunks = (weight[start : min(start + 1024, self.vocab_size), :] for start in range(0, self.vocab_size, 1024))
-        return sum(backend.xp.sum(backend.widen(chunk), axis=0) for chunk in chunks) / self.vocab_size
 
     def _stream(self, ids: list[int], count: int, sampler: Sampler, stops: tuple[int, ...]) -> Iterator[NewToken]:
         caches, pending = self._network.new_caches(), ids

@@ -1,14 +1,14 @@
 """Checks prompts and targets, and turns them into token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise import to_numpy
+from headwise import ConfigError, to_numpy
 from headwise_models._errors import PromptError
 from headwise_models._tokenizer import Tokenizer, Tokens
 
@@ -37,7 +37,10 @@ class Vocabulary:
             raise self._too_long(name, f"{host.shape[-1]} tokens")
         return host.astype(np.int64)
 
-    def prompt(self, prompt: Prompt) -> Tokens:
+    def prompt(self, prompt: Prompt | Tokens) -> Tokens:
+        """A prompt that has been through here is returned as it is."""
+        if isinstance(prompt, Tokens):
+            return prompt
         if not isinstance(prompt, str):
             ids = self.ids("the prompt", prompt, "L").tolist()
             return Tokens(ids, self.texts(ids))
@@ -51,6 +54,9 @@ class Vocabulary:
 
     def texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
         return [f"<{token}>" for token in ids] if self.tokenizer is None else self.tokenizer._texts(ids, after)
+
+    def text(self, token: int, after: Sequence[int]) -> str:
+        return self.texts([token], after)[0]
 
     def token(self, name: str, token: int | str) -> int:
         """The id of a target, which is one id or the text of one token."""
@@ -86,3 +92,41 @@ class Vocabulary:
         return PromptError(
             f"{name} has {size}, more than the model's context of {self.context_length} tokens; shorten it"
         )
+
+
+class Question(NamedTuple):
+    """A checked prompt, with its target and contrast if they were given."""
+
+    tokens: Tokens
+    target_id: int | None
+    contrast_id: int | None
+
+
+def ask_each(
+    ask: Callable[[Any, Any, Any], Question],
+    prompts: Sequence[Any],
+    targets: Sequence[Any] | None,
+    contrasts: Sequence[Any] | None,
+) -> list[Question]:
+    """Call `ask(prompt, target, contrast)` for each row of a batch. An error names its row."""
+    if isinstance(prompts, str) or not hasattr(prompts, "__len__"):
+        raise ConfigError(f"prompts must be a list of prompts, got a {type(prompts).__name__}; for one, use explain")
+    count, questions = len(prompts), list[Question]()
+    for name, values in (("targets", targets), ("contrasts", contrasts)):
+        if values is not None and (isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count):
+            raise ConfigError(f"{name} must be a list with one entry for each of the {count} prompts, got {values!r}")
+    for row, prompt in enumerate(prompts):
+        try:
+            questions.append(ask(prompt, *(None if given is None else given[row] for given in (targets, contrasts))))
+        except PromptError as error:
+            raise PromptError(f"prompts[{row}]: {error}") from None
+    return questions
+
+
+def left_padded(rows: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """(N, L) ids, and a mask that is true for the real ones. Every row ends in the last column."""
+    lengths = np.array([len(row) for row in rows])
+    real = np.arange(lengths.max()) >= lengths.max() - lengths[:, None]
+    ids = np.zeros(real.shape, np.int64)
+    ids[real] = np.concatenate(rows)
+    return ids, real

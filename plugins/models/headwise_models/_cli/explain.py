@@ -6,8 +6,8 @@ from headwise._cli.output import print_json
 from headwise._lrp import ATTENTION_RULES
 from headwise_models._cli.options import ids_option, model_options, parse_id, read_prompt
 from headwise_models._cli.terminal import print_explanation
-from headwise_models._language_model import SCORES
 from headwise_models._load import load
+from headwise_models._scores import SCORES
 
 
 @click.command("explain")
