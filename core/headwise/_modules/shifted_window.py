@@ -1,7 +1,133 @@
-"""Shifted windows."""
+"""Attention within shifted windows (Liu et al. 2021), over a sequence or a grid."""
 
-from headwise._modules.module import Module
+from headwise._checks import divides, finite_number, has_shape, whole_number
+from headwise._devices import Device
+from headwise._errors import StateError
+from headwise._modules.initializer import Initializer, Seed
+from headwise._modules.layer import AttentionLayer
+from headwise._modules.linear import Linear
+from headwise._modules.padding import Padding
+from headwise._modules.windows import Extent, Partition, Window
+from headwise._ops.attention import AttentionOp
+from headwise._ops.layout import keep_where, merge_heads, split_heads
+from headwise._tape import Tape, Value
+from headwise.backend import Array
 
 
-class ShiftedWindowAttention(Module):
-    """Not built yet."""
+class ShiftedWindowAttention(AttentionLayer):
+    """Multi-head attention in which a token sees only its own window. Time and memory are linear in the tokens.
+
+    Args:
+        window_size: an integer for sequences (N, L, d_model), or a pair for grids (N, rows, cols, d_model).
+        shift: the tokens are rolled by `-shift` first, and back afterwards. One integer serves both axes of a grid.
+        mask_wrapped: keep opposite edges apart in the windows at the seam, as Swin does.
+        pad: allow sizes that are no multiple of the window, by adding filler at the end before the roll.
+        mask_filler: hide that filler. If false, it is seen as tokens of zeros, as in Swin's checkpoints.
+        relative_position_bias: add a learned number for each head and each offset within a window to the scores.
+        head_dim: the width D of a head; by default `d_model / num_heads`.
+        num_kv_heads: query head h reads key/value head `h // (num_heads / num_kv_heads)`.
+        scale: by default `1 / sqrt(D)`.
+        bias: whether the projections have biases. `out_bias` overrides it for the output projection.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        window_size: Extent,
+        shift: Extent = 0,
+        *,
+        mask_wrapped: bool = False,
+        pad: bool = False,
+        mask_filler: bool = True,
+        relative_position_bias: bool = False,
+        head_dim: int | None = None,
+        num_kv_heads: int | None = None,
+        scale: float | None = None,
+        bias: bool = True,
+        out_bias: bool | None = None,
+        seed: Seed = None,
+        init: str = "xavier",
+        device: Device = None,
+        dtype: str = "float32",
+    ) -> None:
+        super().__init__(d_model, device=device, dtype=dtype)
+        self._window = Window.of(window_size, shift)
+        self.mask_wrapped, self.pad, self.mask_filler = bool(mask_wrapped), bool(pad), bool(mask_filler)
+        self.num_heads = whole_number("num_heads", num_heads)
+        self.num_kv_heads = self.num_heads if num_kv_heads is None else whole_number("num_kv_heads", num_kv_heads)
+        divides("num_kv_heads", self.num_kv_heads, "num_heads", self.num_heads)
+        self.head_dim = whole_number(
+            "head_dim", divides("num_heads", self.num_heads, "d_model", self.d_model) if head_dim is None else head_dim
+        )
+        self.scale = self.head_dim**-0.5 if scale is None else finite_number("scale", scale)
+
+        start = Initializer(self, seed, init)
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear(d_model, heads * self.head_dim, bias, **start.options)
+            for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)
+        )
+        self.out_proj = Linear(
+            self.q_proj.out_features, d_model, bias if out_bias is None else out_bias, **start.options
+        )
+        self.position_bias = (
+            start.constant(0.0, self._window.offset_count, self.num_heads) if relative_position_bias else None
+        )
+        self._last_attention: tuple[AttentionOp, int] | None = None  # with the batch size
+
+    @property
+    def window_size(self) -> Extent:
+        return _extent(self._window.size)
+
+    @property
+    def shift(self) -> Extent:
+        return _extent(self._window.shift)
+
+    def forward(self, x: Array, *, padding_mask: Array | None = None) -> Array:
+        """(N, L, d_model) or (N, rows, cols, d_model) -> the same.
+
+        Args:
+            padding_mask: boolean, shaped like `x` without its last axis, true for real tokens. Pads keep their places
+                and are hidden as keys.
+        """
+        return self._forward(x, padding_mask=padding_mask)
+
+    def last_attention_weights(self) -> Array:
+        """The softmax weights of the last call, (N, H, windows, area, area), computed now.
+
+        Windows, and the places in each, are counted row-major on the filled and rolled grid.
+        """
+        if self._last_attention is None:
+            raise StateError("there are no attention weights yet; call the module first, outside inference()")
+        (op, batch), xp = self._last_attention, self.backend.xp
+        weights = op.weights()
+        return xp.permute_dims(xp.reshape(weights, (batch, -1, *weights.shape[1:])), (0, 2, 1, 3, 4))
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._last_attention = None
+
+    def _wire(self, tape: Tape, x: Value, *, padding_mask: Array | None = None, shifted: bool = True) -> Value:
+        """`shifted=False` leaves out the roll, as Swin does on a grid that one window spans."""
+        window = self._window if shifted else Window(self._window.size, (0,) * len(self._window.size))
+        has_shape("x", x.shape, "N", *(["L"] if len(window.size) == 1 else ["rows", "cols"]), self.d_model)
+        partition = Partition(window, x.shape[0], x.shape[1:-1], self.pad)
+        padding = Padding.of(tape.backend, padding_mask, *x.shape[:-1])
+        kept = None if padding is None else padding.kept
+
+        x = partition.split(tape, keep_where(tape, x, kept))  # (N * windows, area, d_model)
+        q = split_heads(tape, tape.run("q_proj", self.q_proj, x), self.num_heads)
+        k = split_heads(tape, tape.run("k_proj", self.k_proj, x), self.num_kv_heads)
+        v = split_heads(tape, tape.run("v_proj", self.v_proj, x), self.num_kv_heads)
+        table = tape.parameter(self.position_bias)
+        op = AttentionOp(self.scale, partition.visibility(tape.backend, padding, self.mask_wrapped, self.mask_filler))
+        context = tape.apply("context", op, q, k, v, None if table is None else window.spread(tape, table))
+        merged = partition.join(tape, merge_heads(tape, context))
+
+        remembered = (op, partition.batch) if tape.keeps_everything else None
+        tape.defer(lambda: setattr(self, "_last_attention", remembered))
+        return tape.run("out_proj", self.out_proj, keep_where(tape, merged, kept))
+
+
+def _extent(sides: tuple[int, ...]) -> Extent:
+    return sides[0] if len(sides) == 1 else (sides[0], sides[1])

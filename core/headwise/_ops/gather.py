@@ -1,0 +1,39 @@
+"""Picks elements along one axis by an index that is known on the host."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise._ops.layout import LayoutOp
+from headwise._tape import Signals, Tape, Walk
+from headwise.backend import Array, Backend
+
+NOWHERE = -1
+
+
+class GatherOp(LayoutOp):
+    """`y[i] = x[sources[i]]` along `axis`, or zero where the source is `NOWHERE`.
+
+    The array API cannot scatter, so the way back is a gather too: row j of `readers` lists the outputs that read
+    `x[j]`, filled up with `NOWHERE`.
+    """
+
+    def __init__(self, axis: int, sources: NDArray[np.int64], readers: NDArray[np.int64]) -> None:
+        self.axis, self.sources, self.readers = axis, sources, readers
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        return self._take(tape.backend, x, self.sources)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        backend, axis = walk.backend, self.axis
+        picked = self._take(backend, grad, self.readers.ravel())
+        if self.readers.shape[1] == 1:
+            return (picked,)
+        grouped = backend.xp.reshape(picked, (*grad.shape[:axis], *self.readers.shape, *grad.shape[axis + 1 :]))
+        return (backend.cast(backend.xp.sum(backend.widen(grouped), axis=axis + 1), grad.dtype),)
+
+    def _take(self, backend: Backend, x: Array, index: NDArray[np.int64]) -> Array:
+        axis = self.axis
+        if (absent := index == NOWHERE).any():
+            index = np.where(absent, x.shape[axis], index)
+            x = backend.xp.concat([x, backend.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)], axis=axis)
+        return backend.xp.take(x, backend.from_numpy(index, "int64"), axis=axis)
