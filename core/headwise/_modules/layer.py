@@ -154,8 +154,8 @@ class SoftmaxLayer(SequenceLayer):
                 mask = span.cache._mask_keys(mask, span.batch, span.length)
         return padded_visibility(tape.backend, span.real_keys, span.queries, self.causal, self.window, mask)
 
-    def _attend(self, tape: Tape, op: AttentionOp, q: Value, k: Value, v: Value) -> Value:
-        """The stage "context", remembered for `last_attention_weights`."""
+    def _attend(self, tape: Tape, op: AttentionOp, q: Value, k: Value, v: Value, stage: str = "context") -> Value:
+        """The attention itself, remembered for `last_attention_weights`."""
         remembered = op if tape.keeps_everything else None
         tape.defer(lambda: setattr(self, "_last_attention", remembered))
-        return tape.apply("context", op, q, k, v, None)
+        return tape.apply(stage, op, q, k, v, None)
