@@ -18,7 +18,7 @@ from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._modules.foreign import ForeignOp
 from headwise._parameter import Parameter
 from headwise._record import Record, check_config
-from headwise._tape import Keep, Observer, Pass, Reversed, Tape, Value
+from headwise._tape import Keep, Observer, Op, Pass, Reversed, Tape, Value
 from headwise._transfer import to_numpy
 from headwise.backend import Array, Backend
 
@@ -195,6 +195,10 @@ class Module:
             module._backend, module._dtype = target, name
             module._forget()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts with no forward pass, whose record may hold what a backend cannot copy."""
+        return {name: None if isinstance(member, Record | Op) else member for name, member in vars(self).items()}
 
     def __repr__(self) -> str:
         args, kwargs = self._arguments

@@ -1,0 +1,156 @@
+"""A headwise module as a `torch.nn.Module`, with headwise's backward pass as its node in autograd."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from headwise import ConfigError, DeviceError, LRPConfig, Module, inference
+from headwise._tape import Pass
+from headwise_torch._backend import TorchBackend
+from headwise_torch._shared_parameter import SharedParameter, standing_in
+
+
+def as_torch_module(module: Module) -> "TorchModule":
+    """Wrap a module that is on a torch device. Both then have the same parameters, gradients and frozen flags."""
+    return TorchModule(module)
+
+
+class TorchModule(nn.Module):
+    """What `as_torch_module` returns. Its parameters have the same dotted names as those of `headwise_module`."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        if not isinstance(module, Module):
+            raise ConfigError(f"module must be a headwise module, got a {type(module).__name__}")
+        _check_on_torch(module)
+        self.headwise_module = module
+        self._shared = {name: SharedParameter.adopt(parameter) for name, parameter in module.named_parameters()}
+        for name, parameter in self._shared.items():
+            *path, leaf = name.split(".")
+            holder: nn.Module = self
+            for part in path:
+                if part not in holder._modules:
+                    holder.add_module(part, _Weights())
+                holder = holder.get_submodule(part)
+            holder.register_parameter(leaf, parameter.tensor)  # type: ignore[arg-type]
+        super().train(module.is_training)
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        """`options`, such as `padding_mask`, go to the headwise module."""
+        module, parameters, tensors = self.headwise_module, list(self._shared.values()), self._tensors()
+        _check_on_torch(module)
+        if not all(isinstance(parameter, SharedParameter) for parameter in parameters):
+            raise DeviceError("the module left torch, which ended the sharing; call as_torch_module on it again")
+        if not isinstance(x, Tensor):
+            raise DeviceError(f"x must be a torch.Tensor, got a {type(x).__name__}")
+        if tensors and torch.is_autocast_enabled(x.device.type) and x.is_floating_point():
+            x = x.to(tensors[0].dtype)
+        with standing_in(parameters, tensors), torch.autocast(x.device.type, enabled=False):
+            _follow(module, tensors[0] if tensors else x)
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *tensors)):
+                y: Tensor = _Call.apply(module, parameters, options, x, *tensors)  # type: ignore[no-untyped-call]
+            else:
+                with inference():
+                    y = module(x, **options)
+        return y
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.headwise_module.set_training(mode)
+        return self
+
+    def extra_repr(self) -> str:
+        return repr(self.headwise_module)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every one of torch's moves and casts comes through here."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._share_again()
+        return self
+
+    def _tensors(self) -> list[Tensor]:
+        return [attrgetter(name)(self) for name in self._shared]
+
+    def _share_again(self) -> None:
+        """torch may have put new tensors in the place of the parameters."""
+        tensors = self._tensors()
+        for parameter, tensor in zip(self._shared.values(), tensors, strict=True):
+            if isinstance(tensor, nn.Parameter):
+                parameter.tensor = tensor
+        if tensors and not tensors[0].is_meta and isinstance(self.headwise_module.backend, TorchBackend):
+            _follow(self.headwise_module, tensors[0])
+
+
+class _Weights(nn.Module):
+    """Holds the parameters of a sub-module under its name. It is never called."""
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={tuple(p.shape)}" for name, p in self.named_parameters(recurse=False))
+
+
+class _Call(torch.autograd.Function):
+    """Each call has a record of its own, so a module may be called many times before a backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        module: Module,
+        parameters: Sequence[SharedParameter],
+        options: dict[str, Any],
+        x: Tensor,
+        *tensors: Tensor,
+    ) -> Tensor:
+        # The kernels' own small graphs belong to the record: an outer checkpoint must not run again for each.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            y: Tensor
+            y, ctx.record = module._record_call(x, options)
+        ctx.module, ctx.parameters = module, parameters
+        ctx.save_for_backward(*tensors)  # so that autograd notices a change in place before the backward pass
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        module, parameters = ctx.module, ctx.parameters
+        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[4:], strict=True)
+        if ctx.record is None:
+            raise RuntimeError("this call has been through a backward pass already; give that one retain_graph=True")
+        tensors = [tensor.detach().requires_grad_(needed) for tensor, needed in wanted]
+        with standing_in(parameters, tensors), torch.autocast(grad.device.type, enabled=False):
+            result = module._reverse(ctx.record, Pass.GRADIENT, grad, LRPConfig())
+            gradients = [_total(result.gradients.get(parameter), parameter.grad) for parameter in parameters]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+            if module._record is ctx.record:
+                module._record = None
+            ctx.record = None  # or the activations would last as long as the loss does
+        return None, None, None, result.signals[0], *gradients
+
+
+def _total(returned: Tensor | None, added: Tensor | None) -> Tensor | None:
+    """Built-in modules return their gradients, and a user's own module adds them to the stand-in's `grad`."""
+    return added if returned is None else returned if added is None else returned + added
+
+
+def _check_on_torch(module: Module) -> None:
+    if not isinstance(module.backend, TorchBackend):
+        raise DeviceError(
+            f"the module must be on a torch device, got {module.device!r}; call its .to('torch'), then as_torch_module"
+        )
+
+
+def _follow(module: Module, tensor: Tensor) -> None:
+    """Give `module` the device and dtype of `tensor`."""
+    if not module.backend.owns(tensor) or module.backend.dtype(module.dtype) != tensor.dtype:
+        module.to(f"torch:{tensor.device}", str(tensor.dtype))
+
+
+def _after_loading(wrapper: TorchModule, _: object) -> None:
+    wrapper._share_again()
+    for _, module in wrapper.headwise_module.named_modules():
+        module._forget()
