@@ -1,8 +1,19 @@
 """The contract between headwise and a backend. See docs/writing-a-backend.md."""
 
 from headwise.backend._base import Backend
+from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
 from headwise.backend._reference import ReferenceBackend
 from headwise.backend._tiled import TiledBackend
 from headwise.backend._types import Array, AttentionCall, AttentionSignals, Visibility
 
-__all__ = ["Array", "AttentionCall", "AttentionSignals", "Backend", "ReferenceBackend", "TiledBackend", "Visibility"]
+__all__ = [
+    "Array",
+    "AttentionCall",
+    "AttentionSignals",
+    "Backend",
+    "DeltaRuleCall",
+    "DeltaRuleSignals",
+    "ReferenceBackend",
+    "TiledBackend",
+    "Visibility",
+]
