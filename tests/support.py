@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+from click.testing import CliRunner
 
 import headwise as hw
+from headwise._cli.main import build
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ("reference", "numpy", "torch")
@@ -46,3 +48,8 @@ def central_differences(loss, array, step=1e-5):
         array[index] = kept
         gradient[index] = (above - below) / (2 * step)
     return gradient
+
+
+def run_command(*arguments, **options):
+    """Run `headwise` in this process. The result has `exit_code`, `stdout` and `stderr`."""
+    return CliRunner().invoke(build(), [str(argument) for argument in arguments], catch_exceptions=False, **options)
