@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,8 @@ class ArrayLibrary(ABC):
     device: what `xp`'s creation functions take as `device=`.
     dtypes: the float dtypes that modules may use.
     mutable: whether arrays can be assigned to.
+    expected_failures: conformance cases that are known to fail, as `{pattern: reason}`. A pattern is read as
+        `headwise conformance -k` reads it, and every case that it matches must fail.
     """
 
     name: str
@@ -29,6 +32,7 @@ class ArrayLibrary(ABC):
     device: Any = None
     dtypes: tuple[str, ...] = ("float32", "float64")
     mutable: bool = True
+    expected_failures: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def owns(self, array: object) -> bool:

@@ -1,0 +1,100 @@
+"""The one list of cases, and the patterns that select from it."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+
+from headwise_conformance._trial import Trial
+
+GROUPS = (
+    "shapes",
+    "errors",
+    "forward",
+    "gradient",
+    "relevance",
+    "cache",
+    "masks",
+    "strides",
+    "unmodified",
+    "determinism",
+    "extremes",
+)
+ALL = ("float32", "float64", "float16", "bfloat16")
+WIDE = ("float32", "float64")
+NARROW = ("float16", "bfloat16")
+
+Check = Callable[[Trial], None]
+
+# Nothing that a shell or pytest's -k would read as syntax.
+_NAME = re.compile(rf"({'|'.join(GROUPS)})(/[a-z0-9_.+-]+)+")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One check in one dtype.
+
+    Attributes:
+        name: `group/subject/.../dtype`. As a pattern, it selects this case alone.
+        size: the longest length or width in it, by which a slow device can be given the small cases only.
+    """
+
+    name: str
+    size: int
+    _check: Check = field(repr=False, compare=False)
+
+    @property
+    def group(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def dtype(self) -> str:
+        return self.name.rpartition("/")[2]
+
+
+_registered: dict[str, Case] = {}
+
+
+def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Check], Check]:
+    """Add the decorated check to the suite, as `name/dtype` for each dtype."""
+
+    def register(check: Check) -> Check:
+        for dtype in dtypes:
+            full = f"{name}/{dtype}"
+            if not _NAME.fullmatch(full) or full in _registered:
+                raise ValueError(f"a case's name must be new and match {_NAME.pattern}, got {full!r}")
+            _registered[full] = Case(full, size, check)
+        return check
+
+    return register
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether `pattern` is found in `name`. `*` stands for anything, and case and outer spaces do not matter."""
+    position = 0
+    for part in pattern.strip().lower().split("*"):
+        position = name.find(part, position)
+        if position < 0:
+            return False
+        position += len(part)
+    return True
+
+
+def cases(pattern: str | Sequence[str] = (), *, max_size: int | None = None) -> list[Case]:
+    """The cases that match the pattern, or any of several, and are no larger than `max_size`. By default, all."""
+    patterns = [pattern] if isinstance(pattern, str) else list(pattern) or [""]
+    return [
+        each
+        for each in _every_case()
+        if (max_size is None or each.size <= max_size) and any(matches(one, each.name) for one in patterns)
+    ]
+
+
+@cache
+def _every_case() -> list[Case]:
+    package = import_module("headwise_conformance._cases")
+    for module in pkgutil.iter_modules(package.__path__):
+        import_module(f"{package.__name__}.{module.name}")
+    return sorted(_registered.values(), key=lambda each: GROUPS.index(each.group))

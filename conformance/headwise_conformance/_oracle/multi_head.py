@@ -1,0 +1,64 @@
+"""The multi-head attention layer for one sample."""
+
+from typing import Any
+
+from headwise_conformance._oracle.attention import Attention, Heads, causal, merge_heads, split_heads
+from headwise_conformance._oracle.pointwise import Rope, rms_norm, sigmoid
+from headwise_conformance._oracle.rules import Matrix, Rule, added, linear, linear_relevance
+
+
+class MultiHead:
+    """`weights` holds the parameters by name. Biases, QK-Norm and the output gate are on where it has theirs."""
+
+    def __init__(
+        self,
+        x: Matrix,
+        weights: dict[str, Any],
+        heads: int,
+        kv_heads: int,
+        *,
+        rope: Rope | None = None,
+        is_causal: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        norm_across_heads: bool = False,
+        norm_offset: float = 0.0,
+    ) -> None:
+        self.x, self.weights, self.rope = x, weights, rope
+
+        def normed_heads(name: str, count: int) -> Heads:
+            projected = self._project(f"{name}_proj", x)
+            if f"{name}_norm.weight" not in weights:
+                return split_heads(projected, count)
+            gain = [norm_offset + w for w in weights[f"{name}_norm.weight"]]
+            if norm_across_heads:
+                return split_heads(rms_norm(projected, gain), count)
+            return [rms_norm(head, gain) for head in split_heads(projected, count)]
+
+        self.q, self.k = normed_heads("q", heads), normed_heads("k", kv_heads)
+        q, k = ([rope.forward(head) if rope else head for head in each] for each in (self.q, self.k))
+        sees = causal(len(x), len(x), window) if is_causal else None
+        self.attention = Attention(q, k, normed_heads("v", kv_heads), scale=scale, sees=sees)
+        self.merged = merge_heads(self.attention.output)
+        if "gate_proj.weight" in weights:
+            rows = zip(self._project("gate_proj", x), self.merged, strict=True)
+            self.merged = [[sigmoid(g) * a for g, a in zip(*pair, strict=True)] for pair in rows]
+        self.output = self._project("out_proj", self.merged)
+
+    def relevance(self, relevance: Matrix, rule: Rule) -> Matrix:
+        r_merged, branches = self._back("out_proj", self.merged, relevance, rule), []
+        if "gate_proj.weight" in self.weights and not rule.hold_gates:  # half to each factor
+            r_merged = [[r / 2 for r in row] for row in r_merged]
+            branches.append(self._back("gate_proj", self.x, r_merged, rule))
+        shares = self.attention.relevance(split_heads(r_merged, len(self.q)), rule)
+        for name, inputs, arriving in (("q", self.q, shares.q), ("k", self.k, shares.k), ("v", None, shares.v)):
+            if self.rope and inputs:
+                arriving = [self.rope.relevance(head, r, rule) for head, r in zip(inputs, arriving, strict=True)]
+            branches.append(self._back(f"{name}_proj", self.x, merge_heads(arriving), rule))
+        return added(*branches)
+
+    def _project(self, name: str, x: Matrix) -> Matrix:
+        return linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def _back(self, name: str, x: Matrix, relevance: Matrix, rule: Rule) -> Matrix:
+        return linear_relevance(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"), relevance, rule)

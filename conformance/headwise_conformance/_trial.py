@@ -1,0 +1,167 @@
+"""What a case is given: the backend, seeded inputs, the float64 reference, and the comparisons."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headwise._tolerances import Discrepancy, discrepancy, scale_of, tolerance
+from headwise.backend import Array, Backend, ReferenceBackend
+
+Host: TypeAlias = NDArray[Any]
+
+
+class Comparison(NamedTuple):
+    what: str
+    worst: Discrepancy
+    tolerance: float
+
+
+class CheckError(AssertionError):
+    """The backend did something wrong."""
+
+    def __init__(self, message: str, comparison: Comparison | None = None) -> None:
+        super().__init__(message)
+        self.comparison = comparison
+
+
+class Side:
+    """A backend and a dtype.
+
+    Attributes:
+        wide: the dtype of relevance and statistics: float32, or float64 in float64.
+        place: `device=` and `dtype=`, for a module.
+    """
+
+    def __init__(self, backend: Backend, dtype: str) -> None:
+        self.backend, self.dtype = backend, dtype
+        self.wide = "float64" if dtype == "float64" else "float32"
+        self.place: dict[str, Any] = {"device": backend, "dtype": dtype}
+
+    def put(self, host: ArrayLike, dtype: str | None = None) -> Array:
+        """A copy on the backend. Floats take `dtype`, by default the side's; booleans and integers stay as they are."""
+        copy = np.array(host, order="C")
+        return self.backend.from_numpy(copy, dtype or (self.dtype if copy.dtype.kind == "f" else None))
+
+    def get(self, array: Array) -> Host:
+        """A float64 copy on the host."""
+        if not self.backend.owns(array):
+            raise CheckError(f"expected an array of device {self.backend.name!r}, got a {type(array).__name__}")
+        return np.array(self.backend.to_numpy(array), np.float64)
+
+
+class Trial(Side):
+    """One run of one case.
+
+    Attributes:
+        rng: seeded by the case's name.
+        reference: the `reference` device in float64.
+        closest: of the comparisons so far, the one that came nearest to its tolerance.
+    """
+
+    def __init__(self, backend: Backend, dtype: str, name: str) -> None:
+        super().__init__(backend, dtype)
+        self.rng = np.random.default_rng(zlib.crc32(name.encode()))
+        self.reference = Side(ReferenceBackend(), "float64")
+        self.closest: Comparison | None = None
+        self.checks = 0
+
+    # Inputs. They are float64 arrays that the trial's dtype holds exactly, so both sides start from the same numbers.
+
+    def rounded(self, host: ArrayLike, dtype: str | None = None) -> Host:
+        name = dtype or self.dtype
+        return np.asarray(host, np.float64).astype(ml_dtypes.bfloat16 if name == "bfloat16" else name).astype(float)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Host:
+        return self.rounded(self.rng.normal(0, scale, shape))
+
+    def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> Host:
+        return self.rounded(self.rng.uniform(low, high, shape))
+
+    # Verdicts. `found` is the backend's array or a host array, and `expected` is on the host.
+
+    def require(self, condition: object, message: str) -> None:
+        self.checks += 1
+        if not condition:
+            raise CheckError(message)
+
+    def close(
+        self,
+        what: str,
+        found: Array,
+        expected: ArrayLike,
+        pass_name: str = "forward",
+        *,
+        least_scale: float = 0.0,
+        least_tolerance: float = 0.0,
+    ) -> None:
+        """Hold the scale-relative error to the tolerance of "forward", "backward" or "relevance".
+
+        `least_scale` is for a sum whose terms cancel: their size. `least_tolerance` is the error of `expected` itself.
+        """
+        self._compare(what, found, expected, max(tolerance(pass_name, self.dtype), least_tolerance), least_scale)
+
+    def all_close(self, what: str, found: Mapping[str, Array], expected: Mapping[str, Host], pass_name: str) -> None:
+        """`close` for each entry of `expected`."""
+        for name, scale in shared_scales(expected).items():
+            self.require(found.get(name) is not None, f"{what} {name} is missing")
+            self.close(f"{what} {name}".strip(), found[name], expected[name], pass_name, least_scale=scale)
+
+    def equal(self, what: str, found: Array, expected: ArrayLike) -> None:
+        """The same numbers, NaN included. A single number stands for an array full of it."""
+        expected = np.full(tuple(found.shape), expected) if np.ndim(expected) == 0 else expected
+        self._compare(what, found, expected, 0.0, 0.0)
+
+    def finite(self, what: str, found: Array) -> None:
+        host = self._host(found)
+        self.equal(what, host, np.where(np.isfinite(host), host, 0.0))
+
+    def has(self, what: str, found: Array, shape: tuple[int, ...], dtype: str) -> None:
+        """`found` is the backend's own array, with this shape and dtype."""
+        self.require(self.backend.owns(found), f"{what} must be the backend's array, got a {type(found).__name__}")
+        self.require(tuple(found.shape) == shape, f"{what} must have shape {shape}, got {tuple(found.shape)}")
+        name = self.backend.dtype_name(found)
+        self.require(name == dtype, f"{what} must have dtype {dtype}, got {name}")
+
+    @contextmanager
+    def raises(self, kind: type[Exception], what: str, mention: str = "") -> Iterator[None]:
+        """The block must raise `kind`, with `mention` in the message."""
+        try:
+            yield
+        except kind as error:
+            self.require(mention in str(error), f"the error for {what} must mention {mention!r}, got {str(error)!r}")
+        except Exception as error:
+            raise CheckError(f"{what} must raise {kind.__name__}, got {type(error).__name__}: {error}") from error
+        else:
+            raise CheckError(f"{what} must raise {kind.__name__}, but was accepted")
+
+    def _host(self, found: Array) -> Host:
+        return np.asarray(found) if isinstance(found, np.ndarray | np.generic) else self.get(found)
+
+    def _compare(self, what: str, found: Array, expected: ArrayLike, bound: float, least_scale: float) -> None:
+        found, expected = self._host(found), np.asarray(expected, np.float64)
+        self.require(found.shape == expected.shape, f"{what} must have shape {expected.shape}, got {found.shape}")
+        worst = discrepancy(found, expected, least_scale)
+        comparison = Comparison(what, worst, bound)
+        if worst.error > bound:
+            verdict = f"error {worst.error:.2e}, tolerance {bound:.2g}"
+            if math.isinf(worst.error):
+                verdict = "NaN or infinity on one side only"
+            element = f"{what} at {list(worst.at)} is {worst.found:.12g}, expected {worst.expected:.12g}"
+            raise CheckError(f"{element}: {verdict}", comparison)
+        if bound and (self.closest is None or worst.error / bound > self.closest.worst.error / self.closest.tolerance):
+            self.closest = comparison
+
+
+def shared_scales(arrays: Mapping[str, Host]) -> dict[str, float]:
+    """The scale of each array. `x.bias` shares that of `x.weight`, since a key bias's true gradient can be zero."""
+    scales = {name: scale_of(array) for name, array in arrays.items()}
+    return {
+        name: max(scale, scales.get(name.removesuffix("bias") + "weight", 0.0) if name.endswith(".bias") else 0.0)
+        for name, scale in scales.items()
+    }
