@@ -45,6 +45,10 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
+    def is_null(self, key: str) -> bool:
+        """For the few options that null turns off, although they are on when absent."""
+        return self.get(key) is None and key in self.values
+
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         return whole_number(key, self._needed(key, default), least)
 
@@ -93,8 +97,24 @@ class Config:
             merged.setdefault("original_max_position_embeddings", original)
         return theta, merged, share
 
+    def whole_rope(self, context: int) -> tuple[float, dict[str, Any]]:
+        """Theta and the scaling, for a family that has no partial rotation."""
+        theta, scaling, share = self.rope(context)
+        if share != 1:
+            raise CheckpointError(f"partial_rotary_factor={share} is not implemented for {self.get('model_type')}")
+        return theta, scaling
+
+    def refuse_quantised(self) -> None:
+        if scheme := self.get("quantization_config"):
+            method = scheme.get("quant_method") if isinstance(scheme, Mapping) else scheme
+            raise CheckpointError(
+                f"its weights are quantised (quantization_config has the method {method!r}), which is not "
+                "implemented; use a copy in bfloat16, float16 or float32"
+            )
+
     def check_all_read(self) -> None:
         """A family calls this once it has built its network, and before it touches a tensor, which may download."""
+        self.refuse_quantised()
         unread = {k: v for k, v in self.values.items() if k not in self._read and not _HARMLESS.fullmatch(k)}
         for key, value in unread.items():
             # False is how an option is turned off, except for this one.

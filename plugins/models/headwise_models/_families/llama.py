@@ -11,7 +11,7 @@ from headwise_models._decoder import Decoder
 from headwise_models._errors import CheckpointError
 from headwise_models._language_model import LanguageModel
 
-_RENAMED = {
+RENAMED = {
     "attention": "self_attn",
     "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
@@ -21,7 +21,7 @@ UNUSED = r".*rotary_emb\.inv_freq|lm_head\.weight"
 
 
 def locator(
-    checkpoint: Checkpoint, prefix: str, tied: bool, renamed: Mapping[str, str] = _RENAMED
+    checkpoint: Checkpoint, prefix: str, tied: bool, renamed: Mapping[str, str] = RENAMED
 ) -> Callable[[str], str]:
     """From a parameter's name to its tensor's, in a checkpoint laid out like Llama's."""
     embedding = f"{prefix}embed_tokens.weight"
@@ -43,9 +43,7 @@ def _windows(config: Config, family: str, count: int) -> list[int | None]:
     """Each layer's sliding window."""
     if family == "llama":
         return [None] * count
-    # Here alone null differs from absent: it turns the window off.
-    window = None if config.values.get("sliding_window", 4096) is None else config.size("sliding_window", 4096)
-    config.ignore("sliding_window")
+    window = None if config.is_null("sliding_window") else config.size("sliding_window", 4096)
     if family == "mistral":
         return [window] * count
     window = window if config.flag("use_sliding_window", False) else None
@@ -64,9 +62,7 @@ def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> LanguageModel
     family, width, heads = config.get("model_type"), config.size("hidden_size"), config.size("num_attention_heads")
     eps, tied = config.number("rms_norm_eps", 1e-6), config.flag("tie_word_embeddings", False)
     context = config.size("max_position_embeddings", {"llama": 2048, "mistral": 131072}.get(family, 32768))
-    theta, scaling, turned = config.rope(context)
-    if turned != 1:
-        raise CheckpointError(f"partial_rotary_factor={turned} is not implemented for {family}")
+    theta, scaling = config.whole_rope(context)
     bias = family == "qwen2" or (family != "mistral" and config.flag("attention_bias", False))
     attention = {
         "head_dim": config.size("head_dim", 128 if family == "qwen3" else width // heads),
