@@ -160,11 +160,11 @@ class Tape:
     def apply(self, name: str | None, op: Op, *values: Value | None) -> Value:
         """Apply an op with one output. `name` is its stage: "" for the module's own, None for mere rearranging."""
         if not self.recording and self.observer is None:
-            return Value(op.forward(self, *[None if value is None else value.data for value in values]))
+            return Value(self._forward(op, values))
         return self.apply_many(name, op, *values)[0]
 
     def apply_many(self, name: str | None, op: Op, *values: Value | None) -> list[Value]:
-        result = op.forward(self, *[None if value is None else value.data for value in values])
+        result = self._forward(op, values)
         outputs = result if isinstance(result, tuple) else (result,)
         stage = None if name is None else self._stage(name) or type(op).__name__.removesuffix("Op").lower()
         if self.observer is not None and stage is not None:
@@ -212,8 +212,9 @@ class Tape:
             signals = tuple(arrived.pop(slot, None) for slot in entry.outputs)
             if any(signal is not None for signal in signals):
                 walk.wants = [slot in wanted for slot in entry.inputs]
-                for slot, signal in zip(entry.inputs, self._step(walk, entry, signals), strict=True):
-                    add(slot, signal)
+                with self.backend.guard():
+                    for slot, signal in zip(entry.inputs, self._step(walk, entry, signals), strict=True):
+                        add(slot, signal)
 
         def nothing(source: Value) -> Array:
             return self.backend.xp.zeros_like(source.data if kind is Pass.GRADIENT else self.backend.widen(source.data))
@@ -222,6 +223,10 @@ class Tape:
             [arrived[source.slot] if source.slot in arrived else nothing(source) for source in sources],
             {parameter: arrived[slot] for parameter, slot in trainable.items() if slot in arrived},
         )
+
+    def _forward(self, op: Op, values: Sequence[Value | None]) -> Any:
+        with self.backend.guard():
+            return op.forward(self, *[None if value is None else value.data for value in values])
 
     def _step(self, walk: Walk, entry: _Entry, signals: Signals) -> Signals:
         rule: Callable[..., Signals] = getattr(entry.op, walk.kind.value)

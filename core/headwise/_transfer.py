@@ -28,6 +28,8 @@ def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Ar
     """
     backend = get_backend(device)
     name = dtype if dtype in (None, "bool", "int64") else float_dtype(dtype, backend)
+    if (shared := backend.adopt(x)) is not None:
+        x = shared
     if backend.owns(x) and not isinstance(x, np.ndarray):
         return x if name is None else backend.cast(x, backend.dtype(name))
     host = to_numpy(x)

@@ -1,5 +1,6 @@
 """The torch backend."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import array_api_compat.torch
@@ -11,6 +12,8 @@ from torch.nn import functional
 from headwise import BackendUnavailableError
 from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
 from headwise_torch import _sdpa
+
+_DLPACK_GPUS = (2, 10)  # kDLCUDA, kDLROCM
 
 
 class TorchBackend(TiledBackend):
@@ -49,6 +52,19 @@ class TorchBackend(TiledBackend):
 
     def detach(self, array: Array) -> Array:
         return array.detach() if array.requires_grad else array
+
+    def guard(self) -> AbstractContextManager[object]:
+        """A module's dtype holds under autocast too."""
+        kind = self.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return torch.autocast(kind, enabled=False)
+        return super().guard()
+
+    def adopt(self, array: object) -> Array | None:
+        if self.device.type != "cuda" or isinstance(array, torch.Tensor) or not hasattr(array, "__dlpack_device__"):
+            return None
+        kind, index = array.__dlpack_device__()
+        return torch.from_dlpack(array) if kind in _DLPACK_GPUS and index == self.device.index else None
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":

@@ -63,7 +63,7 @@ def _public_class(name: str) -> type[Module]:
 
 def _outline(module: Module) -> list[object]:
     """What must be the same in a module and in what its config builds."""
-    plain = (bool, int, float, str, type(None))
+    plain = (bool, int, float, str, dict, type(None))
     settings = [
         (name, type(part), {k: v for k, v in vars(part).items() if isinstance(v, plain) and not k.startswith("_")})
         for name, part in module.named_modules()

@@ -1,11 +1,14 @@
 """The kernels of a backend. Each default is the plain formula, so a backend gets fast one override at a time."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from headwise.backend._delta_kernels import DeltaRuleKernels
 from headwise.backend._formulas.activations import ACTIVATIONS
 from headwise.backend._formulas.attention import DenseAttention
 from headwise.backend._types import Array, AttentionCall, AttentionSignals
+
+_NO_GUARD = nullcontext()
 
 
 class Backend(DeltaRuleKernels):
@@ -19,6 +22,14 @@ class Backend(DeltaRuleKernels):
       which is float32 when relevance passes through a 16-bit module.
     - A reverse kernel may be called any number of times after one forward.
     """
+
+    def guard(self) -> AbstractContextManager[object]:
+        """What surrounds each operation: the place to set the library's modes, or to explain its errors."""
+        return _NO_GUARD
+
+    def adopt(self, array: object) -> Array | None:
+        """Another library's array on this same device, shared without a copy, or None to go through the host."""
+        return None
 
     # Linear
 

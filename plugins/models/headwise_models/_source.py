@@ -54,12 +54,14 @@ class Source:
             return False
 
     def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
         try:
             cached = try_to_load_from_cache(self.name, name, revision=self._revision)
             if cached is not None:  # a path, or a mark that the file is known not to exist
                 return Path(cached) if isinstance(cached, str) else None
+            if name == "config.json":  # one try first: a download would retry a dead network for half a minute
+                get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
             return Path(hf_hub_download(self.name, name, revision=self._revision))
         except errors.HFValidationError as error:
             raise ModelNotFoundError(f"{self.name!r} is neither a folder nor a hub name like 'owner/model'") from error
