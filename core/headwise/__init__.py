@@ -6,6 +6,8 @@ Any name that starts with an underscore is private.
 
 from headwise import functional
 from headwise._devices import DeviceRecord, devices, get_backend
+from headwise._diff.api import diff, save_trace
+from headwise._diff.result import Diff, StageDiff
 from headwise._errors import (
     BackendUnavailableError,
     ConfigError,
@@ -51,6 +53,7 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "DeviceRecord",
+    "Diff",
     "FileError",
     "FormatError",
     "GatedDeltaNet",
@@ -71,14 +74,17 @@ __all__ = [
     "ShapeError",
     "ShiftedWindowAttention",
     "Softmax",
+    "StageDiff",
     "StateError",
     "UnsupportedRuleError",
     "asarray",
     "devices",
+    "diff",
     "functional",
     "get_backend",
     "inference",
     "load_module",
     "register_plugin",
+    "save_trace",
     "to_numpy",
 ]

@@ -15,6 +15,7 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
+    from headwise import Module
     from headwise.backend import Backend
 
 __all__ = ["CONTRACT_VERSION", "BackendInfo", "hookimpl"]
@@ -64,4 +65,13 @@ class _Hooks:
     @_hookspec
     def headwise_model_families(self) -> Iterable[Any]:
         """The `headwise_models.Family` records that this plugin brings."""
+        raise NotImplementedError
+
+    @_hookspec
+    def headwise_diff_adapters(self) -> Iterable[Callable[[Any, Any], tuple[Module, Any] | None]]:
+        """Functions through which `headwise.diff` runs what is not a module.
+
+        Each takes the subject and its input, and returns a module with its input array, or None if it does not know
+        the subject. A module that has `new_cache()` is also run with `cache=`.
+        """
         raise NotImplementedError

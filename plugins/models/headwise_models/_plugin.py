@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from headwise.plugins import hookimpl
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import click
 
     from headwise_models import Family
@@ -25,3 +27,10 @@ def headwise_commands() -> "list[click.Command]":
     from headwise_models._cli.generate import generate_command
 
     return [evaluate_command, explain_command, generate_command]
+
+
+@hookimpl
+def headwise_diff_adapters() -> "list[Callable[..., object]]":
+    from headwise_models._diff_subject import adapt
+
+    return [adapt]

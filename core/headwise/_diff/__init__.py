@@ -1,0 +1,1 @@
+"""Finds the stage at which two backends part. docs/diff.md describes it."""

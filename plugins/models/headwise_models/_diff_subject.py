@@ -1,0 +1,39 @@
+"""Lets `headwise.diff` run a model."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from headwise import Cache, ConfigError, Module
+from headwise._ops.layout import last_tokens
+from headwise._tape import Tape, Value
+from headwise.backend import Array
+from headwise_models._decoder import Decoder
+from headwise_models._language_model import LanguageModel
+from headwise_models._load import load
+
+
+class _NextToken(Module):
+    """From a prompt's embeddings to the logits of the token after it."""
+
+    def __init__(self, network: Decoder) -> None:
+        super().__init__(device=network.backend, dtype=network.dtype)
+        self.network = network
+
+    def new_cache(self) -> list[Cache]:
+        return self.network.new_caches()
+
+    def _wire(self, tape: Tape, x: Value, *, cache: list[Cache] | None = None) -> Value:
+        hidden = tape.run("", self.network, x, caches=cache)
+        return tape.run("head", self.network.head, last_tokens(tape, hidden, 1))
+
+
+def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
+    """A model that is given by name is loaded on the host in float32. The diff copies it to each side."""
+    model = load(subject, device="reference") if isinstance(subject, str | os.PathLike) else subject
+    if not isinstance(model, LanguageModel):
+        return None
+    if isinstance(given, os.PathLike):
+        raise ConfigError(f"{model.name} takes text, not an image")
+    return _NextToken(model._network), model._network.embed(np.array([model._vocabulary.prompt(given).ids]))
