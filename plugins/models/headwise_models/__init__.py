@@ -3,6 +3,7 @@
 The public interface is what this module exports. Any name that starts with an underscore is private.
 """
 
+from headwise_models._answer import AnswerExplanation
 from headwise_models._checkpoint import Checkpoint, Family
 from headwise_models._errors import CheckpointError, ModelNotFoundError, NumericError, PromptError
 from headwise_models._explanation import Account, Explanation
@@ -12,6 +13,7 @@ from headwise_models._tokenizer import Tokenizer
 
 __all__ = [
     "Account",
+    "AnswerExplanation",
     "Checkpoint",
     "CheckpointError",
     "Explanation",

@@ -44,6 +44,11 @@ class Trace:
     heads: list[Floats]  # (N, H) on each attention's output
     softmax: list[Floats]  # (N,) that each softmax attention took in and did not pass on
 
+    def __add__(self, other: "Trace") -> "Trace":
+        """Relevance is linear in the score, so this is the trace of two scores' sum."""
+        lists = {name: list(map(np.add, getattr(self, name), getattr(other, name))) for name in vars(_Readings())}
+        return Trace(self.inputs + other.inputs, **lists)
+
 
 @dataclass
 class _Readings:

@@ -1,12 +1,14 @@
-"""The result of explaining a prediction, or a whole answer."""
+"""The result of explaining a prediction, and what it shares with that of a whole answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise._checks import whole_number
+from headwise._files import PathLike, replacing
 from headwise_models._attribution import Floats, Trace
 from headwise_models._scores import Score
 from headwise_models._tokenizer import Tokens
@@ -78,12 +80,31 @@ class Evidence:
         """(layer, head, relevance) of the heads that add most to the score, or take most from it."""
         rows = zip(self.head_relevance.tolist(), self.head_counts, strict=True)
         heads = [(layer, head, row[head]) for layer, (row, size) in enumerate(rows) for head in range(size)]
-        return sorted(heads, key=lambda entry: -abs(entry[2]))[:count]
+        return sorted(heads, key=lambda entry: -abs(entry[2]))[: whole_number("count", count)]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain Python values, with the version of this format. `explain --json` prints it."""
         names = [*(member.name for member in fields(self)), "words", "word_relevance"]
         return {"format_version": FORMAT_VERSION} | {name: _plain(getattr(self, name)) for name in names}
+
+    def save_html(self, path: PathLike) -> None:
+        """Write one interactive page that needs no other file and no network, atomically."""
+        from headwise_models._report.page import page
+
+        with replacing(path) as draft:
+            draft.write_bytes(page(self).encode())
+
+    def save_png(self, path: PathLike, *, words: bool = False) -> None:
+        """Draw the coloured text, the heads and the layers, atomically. `words` colours words in place of tokens."""
+        from headwise_models._report.figure import figure
+
+        with replacing(path) as draft:
+            figure(self, words).savefig(draft, format="png", dpi="figure")
+
+    def _repr_html_(self) -> str:
+        from headwise_models._report.page import fragment
+
+        return fragment(self)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -113,7 +134,9 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, list):
         return [_plain(entry) for entry in value]
-    return dict(vars(value)) if is_dataclass(value) else value
+    if isinstance(value, Evidence):
+        return value.to_dict()
+    return dict(vars(value)) if isinstance(value, Account) else value
 
 
 def located(

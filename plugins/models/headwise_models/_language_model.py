@@ -9,18 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import LRPConfig
-from headwise._checks import one_of, whole_number
+from headwise._checks import whole_number
 from headwise._progress import progress
 from headwise._tape import Keep, Tape, Value
 from headwise.backend import Array
-from headwise_models._attribution import Attribution, finite_on_host, rule_config
+from headwise_models._answer import AnswerExplanation
+from headwise_models._attribution import finite_on_host
+from headwise_models._chat import ChatTemplate
 from headwise_models._checkpoint import Checkpoint
 from headwise_models._decoder import Decoder
 from headwise_models._errors import CheckpointError, PromptError
-from headwise_models._explanation import Explanation, explanation_of
-from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each, left_padded
+from headwise_models._explainer import Explainer
+from headwise_models._explanation import Explanation
+from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each
 from headwise_models._sampling import Sampler
-from headwise_models._scores import SCORES, Readout
+from headwise_models._scores import Readout
 from headwise_models._tokenizer import TextStream, Tokenizer
 
 
@@ -53,7 +56,9 @@ class LanguageModel:
         self._source, self._network = checkpoint._source, network
         self.name, self.config = self._source.name, dict(checkpoint.config)
         self.tokenizer = Tokenizer._from(self._source)
-        self._vocabulary = Vocabulary(network.head.out_features, context_length, self.tokenizer)
+        self._vocabulary = Vocabulary(
+            network.head.out_features, context_length, self.tokenizer, ChatTemplate(self._source)
+        )
         self._readout = Readout(network.head)
         eos = (self._source.json("generation_config.json") or {}).get("eos_token_id")
         eos = checkpoint._config.get("eos_token_id", []) if eos is None else eos
@@ -100,6 +105,7 @@ class LanguageModel:
         prompt: Prompt,
         max_new_tokens: int = 32,
         *,
+        chat: bool = False,
         stop_at_eos: bool = True,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -107,7 +113,7 @@ class LanguageModel:
         seed: int | None = None,
     ) -> Iterator[NewToken]:
         """Yield new tokens as they are made: greedily, unless `temperature`, `top_k` or `top_p` asks for sampling."""
-        ids, sampler = self._vocabulary.prompt(prompt).ids, Sampler(temperature, top_k, top_p, seed)
+        ids, sampler = self._vocabulary.prompt(prompt, chat).ids, Sampler(temperature, top_k, top_p, seed)
         room = self.context_length - len(ids) + 1  # the last new token is never fed back
         if whole_number("max_new_tokens", max_new_tokens, 0) > room:
             raise PromptError(
@@ -122,6 +128,7 @@ class LanguageModel:
         *,
         target: int | str | None = None,
         contrast: int | str | None = None,
+        chat: bool = False,
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
@@ -133,14 +140,16 @@ class LanguageModel:
         Args:
             target: an id or the text of one token; by default the predicted one.
             contrast: explain the target's logit minus this token's, in place of `score`.
+            chat: take the text as a user's message, and apply the checkpoint's chat template. A prompt that is a list
+                of messages, each with a "role" and a "content", always goes through the template.
             score: "centered" is the logit minus the mean logit, and "logit" the raw logit.
             attention: "attnlrp" or "cplrp".
             recompute: keep only each block's input, and run the block again on the way back.
             attention_maps: also return every head's attention weights, which take L x L numbers each.
             exact: run the rules with their denominators under this config, in place of their gradient form.
         """
-        options: dict[str, Any] = {"recompute": recompute, "attention_maps": attention_maps, "exact": exact}
-        return self._explain([self._question(prompt, target, contrast)], score, attention, **options)[0]
+        question = self._question(prompt, target, contrast, chat)
+        return self._explainer(score, attention, recompute, attention_maps, exact).batch([question])[0]
 
     def explain_batch(
         self,
@@ -148,6 +157,7 @@ class LanguageModel:
         *,
         targets: Sequence[int | str | None] | None = None,
         contrasts: Sequence[int | str | None] | None = None,
+        chat: bool = False,
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
@@ -155,66 +165,51 @@ class LanguageModel:
         exact: LRPConfig | None = None,
     ) -> list[Explanation]:
         """`explain` for each of `prompts`, in one padded pass. `targets` and `contrasts` have an entry for each."""
-        questions = ask_each(self._question, prompts, targets, contrasts)
-        options: dict[str, Any] = {"recompute": recompute, "attention_maps": attention_maps, "exact": exact}
-        return self._explain(questions, score, attention, **options) if questions else []
+        questions = ask_each(partial(self._question, chat=chat), prompts, targets, contrasts)
+        return self._explainer(score, attention, recompute, attention_maps, exact).batch(questions)
 
-    def _question(self, prompt: Prompt, target: int | str | None, contrast: int | str | None) -> Question:
+    def explain_answer(
+        self,
+        prompt: Prompt,
+        answer: str | Sequence[int] | None = None,
+        *,
+        max_new_tokens: int = 32,
+        per_token: bool = True,
+        chat: bool = False,
+        score: str = "centered",
+        attention: str = "attnlrp",
+        recompute: bool = False,
+        attention_maps: bool = False,
+        exact: LRPConfig | None = None,
+    ) -> AnswerExplanation:
+        """Explain every token of a continuation, from one forward pass. It also takes the options of `explain`.
+
+        Args:
+            answer: text or ids. By default it is generated greedily, up to `max_new_tokens` or an end-of-text token.
+            per_token: give `matrix` and `steps`, at one reverse pass for each token. Without it, the answer is
+                explained as one span, in one reverse pass.
+        """
+        explainer = self._explainer(score, attention, recompute, attention_maps, exact)
+        tokens = self._vocabulary.prompt(prompt, chat)
+        if answer is None:
+            answer = self.generate(tokens.ids, whole_number("max_new_tokens", max_new_tokens)).token_ids
+        return explainer.answer(tokens, self._vocabulary.answer(answer, tokens), per_token)
+
+    def _question(
+        self, prompt: Prompt, target: int | str | None, contrast: int | str | None, chat: bool = False
+    ) -> Question:
         vocabulary = self._vocabulary
         return Question(
-            vocabulary.prompt(prompt),
+            vocabulary.prompt(prompt, chat),
             None if target is None else vocabulary.token("target", target),
             None if contrast is None else vocabulary.token("contrast", contrast),
         )
 
-    def _explain(
-        self,
-        questions: Sequence[Question],
-        kind: str,
-        attention: str,
-        *,
-        recompute: bool,
-        attention_maps: bool,
-        exact: LRPConfig | None,
-    ) -> list[Explanation]:
-        network = self._network
-        one_of("score", kind, SCORES)
-        config = rule_config(network, attention, exact, recompute)
-        ids, real = left_padded([question.tokens.ids for question in questions])
-        with progress("explaining", 2 * len(network.layers)) as step:
-            run = Attribution(
-                network,
-                network.embed(ids),
-                exact=exact is not None,
-                step=step,
-                attention_maps=attention_maps,
-                padding_mask=real,
-                last=None if attention_maps else 1,
-                recompute=recompute,
-            )
-            logits = self._readout.host_logits(run.output[:, -1, :])
-            scores = [
-                self._readout.score(row, question.target_id, question.contrast_id, kind)
-                for row, question in zip(logits, questions, strict=True)
-            ]
-            direction = np.zeros(run.output.shape)
-            direction[:, -1] = [score.direction for score in scores]
-            trace = run.trace(direction, config)
-        return [
-            explanation_of(
-                self.name,
-                question.tokens,
-                score,
-                trace=trace,
-                maps=run.maps,
-                row=row,
-                columns=np.flatnonzero(real[row]),
-                name=partial(self._vocabulary.text, after=question.tokens.ids),
-                target_kind="token",
-                attention=config.attention,
-            )
-            for row, (question, score) in enumerate(zip(questions, scores, strict=True))
-        ]
+    def _explainer(
+        self, score: str, attention: str, recompute: bool, attention_maps: bool, exact: LRPConfig | None
+    ) -> Explainer:
+        parts = (self.name, self._network, self._readout, self._vocabulary)
+        return Explainer(*parts, score, attention, recompute, attention_maps, exact)
 
     def _logits(self, ids: NDArray[np.int64], **options: Any) -> Array:
         network = self._network

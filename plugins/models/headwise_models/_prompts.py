@@ -1,6 +1,6 @@
 """Checks prompts and targets, and turns them into token ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, to_numpy
+from headwise_models._chat import ChatTemplate, Messages
 from headwise_models._errors import PromptError
 from headwise_models._tokenizer import Tokenizer, Tokens
 
-Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
+Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
 _MOST_CHARACTERS_PER_TOKEN = 128  # lets a huge text be refused without tokenizing it
 
 
@@ -21,6 +22,7 @@ class Vocabulary:
     size: int
     context_length: int
     tokenizer: Tokenizer | None
+    chat_template: ChatTemplate | None = None
 
     def ids(self, name: str, ids: object, *axes: str) -> NDArray[np.int64]:
         """Check an array of ids that has these axes, the last of which is the length."""
@@ -37,19 +39,31 @@ class Vocabulary:
             raise self._too_long(name, f"{host.shape[-1]} tokens")
         return host.astype(np.int64)
 
-    def prompt(self, prompt: Prompt | Tokens) -> Tokens:
-        """A prompt that has been through here is returned as it is."""
+    def prompt(self, prompt: Prompt | Tokens, chat: bool = False) -> Tokens:
+        """With `chat`, a text is a user's message. A prompt that has been through here is returned as it is."""
         if isinstance(prompt, Tokens):
             return prompt
-        if not isinstance(prompt, str):
-            ids = self.ids("the prompt", prompt, "L").tolist()
-            return Tokens(ids, self.texts(ids))
-        if not prompt:
-            raise PromptError("the prompt is empty")
-        if len(prompt) > self.context_length * _MOST_CHARACTERS_PER_TOKEN:
-            raise self._too_long("the prompt", f"{len(prompt)} characters")
-        tokens = self._tokenizer("the prompt")._tokens(prompt)
-        self.ids("the prompt", tokens.ids, "L")
+        if isinstance(prompt, str):
+            if not prompt:
+                raise PromptError("the prompt is empty")
+            return self._conversation([{"role": "user", "content": prompt}]) if chat else self._text(prompt, True)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._conversation(prompt)
+        if chat:
+            raise PromptError("chat needs a text or a list of messages, not token ids")
+        ids = self.ids("the prompt", prompt, "L").tolist()
+        return Tokens(ids, self.texts(ids))
+
+    def answer(self, answer: str | Sequence[int], prompt: Tokens) -> Tokens:
+        """The tokens of a continuation of `prompt`."""
+        if isinstance(answer, str):
+            tokens = self._within_text("the answer", self._short_enough("the answer", answer))
+            self.ids("the answer", tokens.ids, "L")
+        else:
+            ids = self.ids("the answer", answer, "L").tolist()
+            tokens = Tokens(ids, self.texts(ids, prompt.ids))
+        if len(prompt.ids) + len(tokens.ids) - 1 > self.context_length:  # the last token is never fed back
+            raise self._too_long("the prompt with its answer", f"{len(prompt.ids) + len(tokens.ids)} tokens")
         return tokens
 
     def texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
@@ -67,12 +81,9 @@ class Vocabulary:
         if not isinstance(token, str) or not token:
             raise PromptError(f"{name} must be a token id or the text of one token, got {token!r}")
         tokenizer = self._tokenizer(name)
-        ids = tokenizer.encode(token, special_tokens=False)
-        # Tokenizers that put a space before every text would find two tokens in " Paris", and " Paris" in "Paris".
-        anchor = tokenizer.encode("\n", special_tokens=False)
-        inside = tokenizer.encode("\n" + token, special_tokens=False)
-        if inside[:-1] == anchor:
-            ids = inside[-1:]
+        ids = self._within_text(name, token).ids
+        if len(ids) != 1:
+            ids = tokenizer.encode(token, special_tokens=False)
         if len(ids) == 1:
             return self.token(name, ids[0])
         hint = "give one of these, or its id"
@@ -82,6 +93,33 @@ class Vocabulary:
         raise PromptError(
             f"{name} {token!r} is {len(ids)} tokens, {tokenizer._texts(ids)} with ids {ids}, not one; {hint}"
         )
+
+    def _conversation(self, messages: Messages) -> Tokens:
+        if self.chat_template is None:
+            raise PromptError("only a language model takes a conversation; give a plain text")
+        text = self.chat_template.render(messages, self.context_length * _MOST_CHARACTERS_PER_TOKEN)
+        return self._text(text, False)  # the template writes the special tokens itself
+
+    def _text(self, text: str, special_tokens: bool) -> Tokens:
+        self._short_enough("the prompt", text)
+        tokens = self._tokenizer("the prompt")._tokens(text, special_tokens)
+        self.ids("the prompt", tokens.ids, "L")
+        return tokens
+
+    def _within_text(self, name: str, text: str) -> Tokens:
+        """The tokens of `text` when something comes before it.
+
+        Tokenizers that put a space before every text would find two tokens in " Paris", and " Paris" in "Paris".
+        """
+        tokenizer = self._tokenizer(name)
+        alone, anchor = tokenizer._tokens(text, False), tokenizer.encode("\n", special_tokens=False)
+        ids, texts = tokenizer._tokens("\n" + text, False)
+        return Tokens(ids[len(anchor) :], texts[len(anchor) :]) if anchor and ids[: len(anchor)] == anchor else alone
+
+    def _short_enough(self, name: str, text: str) -> str:
+        if len(text) > self.context_length * _MOST_CHARACTERS_PER_TOKEN:
+            raise self._too_long(name, f"{len(text)} characters")
+        return text
 
     def _tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
+from headwise import ConfigError
 from headwise._cli.output import print_json, printable
-from headwise_models._cli.options import ids_option, model_options, read_prompt
+from headwise_models._cli.options import chat_options, conversation, ids_option, model_options, read_prompt
+from headwise_models._language_model import LanguageModel
 from headwise_models._load import load
 
 
@@ -20,12 +22,15 @@ from headwise_models._load import load
 @click.option("--seed", type=click.IntRange(0), help="Make sampling repeatable.")
 @click.option("--stop-at-eos/--no-stop-at-eos", default=True, show_default=True, help="Stop at an end-of-text token.")
 @ids_option
+@chat_options
 def generate_command(
     model: str, text: str | None, device: str | None, dtype: str, as_json: bool, ids: bool, **options: Any
 ) -> None:
     """Continue TEXT with MODEL, printing tokens as they come."""
-    prompt = read_prompt(text, ids)
+    prompt = conversation(read_prompt(text, ids), options.pop("chat"), options.pop("system"))
     loaded = load(model, device=device, dtype=dtype)
+    if not isinstance(loaded, LanguageModel):
+        raise ConfigError(f"{loaded.name} is a classifier, so it cannot generate text; try `headwise explain`")
     if as_json:
         print_json(asdict(loaded.generate(prompt, **options)))
         return

@@ -1,13 +1,18 @@
 """The arguments that the model commands share."""
 
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
+from headwise import ConfigError, FileError
 from headwise._cli.output import device_option, json_option
 from headwise_models._errors import PromptError
+from headwise_models._prompts import Prompt
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_INPUT_BYTES = 1 << 24
@@ -19,7 +24,41 @@ def model_options(command: _F) -> _F:
     return click.argument("model")(device_option(dtype(json_option(command))))
 
 
-ids_option = click.option("--ids", is_flag=True, help="TEXT and any target are token ids, such as '464 412 733'.")
+ids_option = click.option(
+    "--ids", is_flag=True, help="TEXT, and any target or answer, are token ids, such as '464 412 733'."
+)
+
+
+def chat_options(command: _F) -> _F:
+    """--chat and --system."""
+    chat = click.option("--chat", is_flag=True, help="Put TEXT into the model's chat template, as a user's message.")
+    return chat(click.option("--system", help="A system message to go before it. It implies --chat.")(command))
+
+
+def refuse(reason: str, *names: str) -> None:
+    """Stop if the running command was given any of the parameters `names`. `reason` follows its spelling."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        if parameter.name in names and context.get_parameter_source(parameter.name) is ParameterSource.COMMANDLINE:
+            spelling = parameter.opts[0] if isinstance(parameter, click.Option) else parameter.human_readable_name
+            raise ConfigError(f"{spelling} {reason}")
+
+
+def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | None] = {}) -> None:
+    """Refuse, before the work, a file that cannot be written or that another option names. Keys are options."""
+    taken = {Path(path).expanduser().resolve(): option for option, path in inputs.items() if path is not None}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        target = Path(path).expanduser().resolve()
+        if taken.setdefault(target, option) != option:
+            raise FileError(f"{option} and {taken[target]} name the same file, {path}")
+        try:
+            if path.endswith("/") or (target.exists() and not target.is_file()):
+                raise OSError(f"{option} needs the name of a file, and this is a folder or a device")
+            tempfile.TemporaryFile(dir=target.parent).close()
+        except OSError as error:
+            raise FileError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def read_prompt(text: str | None, ids: bool) -> str | list[int]:
@@ -36,7 +75,20 @@ def read_prompt(text: str | None, ids: bool) -> str | list[int]:
             raise PromptError(f"standard input must be UTF-8: {error}") from None
     if not text:
         raise PromptError("the prompt is empty")
-    return [parse_id(word) for word in text.strip("[] ").replace(",", " ").split()] if ids else text
+    return parse_ids(text) if ids else text
+
+
+def conversation(prompt: str | list[int], chat: bool, system: str | None) -> Prompt:
+    """The prompt as messages, if --chat or --system asks for that."""
+    if not chat and system is None:
+        return prompt
+    if not isinstance(prompt, str):
+        raise ConfigError("--chat and --system need a text, and do not go with --ids")
+    return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": prompt}]
+
+
+def parse_ids(text: str) -> list[int]:
+    return [parse_id(word) for word in text.strip("[] ").replace(",", " ").split()]
 
 
 def parse_id(word: str) -> int:

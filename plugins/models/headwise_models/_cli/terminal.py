@@ -1,52 +1,97 @@
-"""An explanation as coloured text."""
+"""An explanation as coloured text and tables."""
+
+from collections.abc import Collection
+
+import click
+import numpy as np
 
 from headwise._cli.output import print_table, printable
-from headwise_models._explanation import Explanation
+from headwise_models._answer import AnswerExplanation
+from headwise_models._attribution import Floats
+from headwise_models._explanation import Evidence, Explanation
+from headwise_models._report.view import Report, colour, largest, percent
 
-_FOR, _AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
 _MOST_ROWS = 12
 
 
-def print_explanation(explanation: Explanation) -> None:
+def print_explanation(evidence: Evidence, extras: Collection[str] = ()) -> None:
+    """`extras` may hold "words", "account", "layers" and "heads"."""
+    report = Report(evidence, "words" in extras)
+    _print_text(report, "account" in extras)
+    _print_strongest(report, "word" if "words" in extras else "token")
+    if report.steps:
+        _print_steps(report)
+    if "layers" in extras:
+        _print_layers(report)
+    if "heads" in extras or evidence.attention_maps is not None:
+        _print_heads(report)
+
+
+def _print_text(report: Report, with_account: bool) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    pieces = _whole_characters(explanation)
-    largest = max(abs(value) for _, _, value in pieces) or 1.0
-    line = Text()
-    for _, text, value in pieces:
-        line.append(printable(text), _style(value / largest))
+    view, line = report.whole, Text()
+    for piece, (text, strength) in enumerate(zip(report.texts, view.relevance / largest(view.relevance), strict=True)):
+        line.append(" -> " if piece == report.prompt_pieces else "")
+        line.append(printable(text), _style(strength) + (" underline" if piece >= report.prompt_pieces else ""))
         line.append("\n" if "\n" in text else "")
+    if isinstance(report.evidence, Explanation):
+        line.append(" -> ").append(printable(report.evidence.prediction), "bold")
     console = Console(soft_wrap=True)
-    console.print(line.append(" -> ").append(printable(explanation.prediction), "bold"))
-    console.print(Text(f"\n{_summary(explanation)}"))
+    console.print(line)
+    console.print(Text(f"\n{view.summary}" + (f"\n{view.account}" if with_account else "")))
     if console.color_system and not console.no_color:
         console.print(Text.assemble((" for ", _style(1)), " ", (" against ", _style(-1))))
-    console.print()
-    strongest = sorted(pieces, key=lambda piece: -abs(piece[2]))[:_MOST_ROWS]
-    print_table(("position", "token", "relevance"), ((str(i), repr(text), f"{v:+.4f}") for i, text, v in strongest))
-    if len(pieces) > _MOST_ROWS:
-        console.print(Text(f"and {len(pieces) - _MOST_ROWS} weaker ones; --json lists them all"))
 
 
-def _whole_characters(explanation: Explanation) -> list[tuple[int, str, float]]:
-    """Position, text and relevance, with the tokens that share a character added up."""
-    pieces: list[tuple[int, str, float]] = []
-    for position, (text, value) in enumerate(zip(explanation.tokens, explanation.relevance.tolist(), strict=True)):
-        if text or not pieces:
-            pieces.append((position, text, value))
-        else:
-            pieces[-1] = (*pieces[-1][:2], pieces[-1][2] + value)
-    return pieces
+def _print_strongest(report: Report, noun: str) -> None:
+    relevance = report.whole.relevance
+    order = [piece for piece in _ranked(relevance) if report.starts[piece] < len(report.evidence.tokens)]
+    rows = [(str(report.starts[piece]), repr(report.texts[piece]), f"{relevance[piece]:+.4f}") for piece in order]
+    click.echo()
+    print_table(("position", noun, "relevance"), rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        click.echo(f"and {len(rows) - _MOST_ROWS} weaker ones; --json lists them all")
 
 
-def _summary(e: Explanation) -> str:
-    score = {"centered": "centered logit", "logit": "logit", "contrast": f"logit minus that of {e.contrast!r}"}
-    role = "prediction" if e.target_id == e.prediction_id else "target"
-    return f"{role} {e.target!r}: probability {e.probability:.1%}, {score[e.score_kind]} {e.score:.3f}"
+def _print_steps(report: Report) -> None:
+    answer = report.evidence
+    assert isinstance(answer, AnswerExplanation)
+    starts = report.starts[report.prompt_pieces :]
+    odds = np.multiply.reduceat(answer.probabilities, np.array(starts) - answer.prompt_length)
+    rows = zip(starts, report.texts[report.prompt_pieces :], odds.tolist(), report.steps, strict=True)
+    click.echo()
+    print_table(
+        ("position", "answer", "probability", "strongest evidence"),
+        ((str(start), repr(text), percent(p), _leaders(report, view.relevance)) for start, text, p, view in rows),
+    )
+
+
+def _print_layers(report: Report) -> None:
+    rows = ((str(layer), f"{row.sum():+.4f}", _leaders(report, row)) for layer, row in enumerate(report.whole.layers))
+    click.echo()
+    print_table(("layer", "relevance", "strongest places"), rows)
+
+
+def _print_heads(report: Report) -> None:
+    attention, rows = report.attention(report.whole), []
+    for layer, head, relevance in report.evidence.top_heads(_MOST_ROWS):
+        rows.append([str(layer), str(head), f"{relevance:+.4f}"])
+        if attention is not None:
+            weights = attention[layer]
+            rows[-1].append("(recurrent)" if weights is None else _leaders(report, weights[head], ".0%"))
+    click.echo()
+    print_table(("layer", "head", "relevance", *(() if attention is None else ("looks at",))), rows)
+
+
+def _ranked(values: Floats) -> list[int]:
+    return list(np.argsort(-np.abs(values), kind="stable"))
+
+
+def _leaders(report: Report, values: Floats, form: str = "+.2f") -> str:
+    return ", ".join(f"{report.texts[i]!r} {values[i]:{form}}" for i in _ranked(values)[:3] if values[i])
 
 
 def _style(strength: float) -> str:
-    colour = _FOR if strength >= 0 else _AGAINST
-    red, green, blue = (round(255 + (channel - 255) * abs(strength)) for channel in colour)
-    return f"rgb(0,0,0) on rgb({red},{green},{blue})"
+    return "rgb(0,0,0) on rgb({},{},{})".format(*colour(strength))

@@ -1,0 +1,1 @@
+"""Explanations for the eye: what every picture shows, the page, and the figure."""
