@@ -36,11 +36,12 @@ class Checkpoint:
 
     def __init__(self, source: Source, files: ExitStack) -> None:
         self._source, self._files = source, files
-        self._config = Config(source.json("config.json") or {})
+        self._values = source.json("config.json") or {}
+        self._config = Config(self._values)
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return self._config.values
+        return self._values
 
     @property
     def tensor_names(self) -> list[str]:
@@ -51,6 +52,15 @@ class Checkpoint:
         self._shape(name)
         array: NDArray[Any] = self._shards[name].get_tensor(name)
         return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+    def _use_text_config(self) -> None:
+        """Make `_config` that of the language model inside a multimodal checkpoint. Outer options still count."""
+        inner = self._values.get("text_config")
+        if not isinstance(inner, Mapping):
+            raise CheckpointError(f"text_config must be an object, got {inner!r}")
+        towers = ("text_config", "vision_config")
+        outer = {key: value for key, value in self._values.items() if key not in towers and value is not None}
+        self._config = Config({**inner, **outer})
 
     def _prefix(self, *prefixes: str) -> str:
         """The first of `prefixes` that a tensor's name starts with, or "": a bare model is saved without one."""
