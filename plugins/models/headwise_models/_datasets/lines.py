@@ -1,0 +1,59 @@
+"""The lines of a text file, one at a time, none longer than the limit."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from headwise import ConfigError, FileError, FormatError, MissingFileError
+
+MOST_CHARACTERS = 1_000_000
+TOO_LONG = f"it is longer than the limit of {MOST_CHARACTERS:,} characters"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NAME_IT = "name the file's encoding with --encoding, such as cp1252 or utf-16"
+
+
+class Line(NamedTuple):
+    """`text` ends in "\\n" whatever the file has there. `fault` says why the line cannot be used."""
+
+    number: int
+    text: str
+    fault: str | None = None
+
+
+@contextmanager
+def open_lines(path: str, encoding: str) -> Iterator[Iterator[Line]]:
+    """`path` may be "-", for standard input."""
+    source = sys.stdin.fileno() if path == "-" else Path(path).expanduser()
+    try:
+        file = open(source, encoding=encoding, errors="surrogateescape", closefd=path != "-")  # noqa: SIM115
+    except LookupError:
+        raise ConfigError(f"{encoding!r} is not a text encoding; {_NAME_IT}") from None
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        raise kind(f"cannot read {path}: {error.strerror}") from error
+    with file:
+        yield _lines(file, path, encoding)
+
+
+def _lines(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
+    number = 0
+    try:
+        while text := file.readline(MOST_CHARACTERS + 1):
+            number += 1
+            if "\0" in text and number <= 2:
+                raise FormatError(f"{path} is not {encoding} text; if it is text at all, {_NAME_IT}")
+            if len(text) > MOST_CHARACTERS and not text.endswith("\n"):
+                yield Line(number, "", TOO_LONG)
+                while text and not text.endswith("\n"):
+                    text = file.readline(MOST_CHARACTERS)
+                continue
+            fault = f"it is not {encoding} text; {_NAME_IT}" if "\0" in text or _UNDECODED.search(text) else None
+            # Files that were joined have a byte-order mark at each seam.
+            yield Line(number, text.removeprefix("\ufeff").removesuffix("\n") + "\n", fault)
+    except UnicodeError as error:
+        raise FormatError(f"{path} is not {encoding} text ({error}); {_NAME_IT}") from error
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
