@@ -4,9 +4,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 _QUIET_SECONDS = 1.0
 _LOG_SECONDS = 10.0
+_showing = ContextVar("headwise_progress", default=False)
 
 
 @contextmanager
@@ -17,6 +19,9 @@ def progress(label: str, total: int | None, enabled: bool = True) -> Iterator[Ca
     advance_bar: Callable[[], None] | None = None
 
     with ExitStack() as stack:
+        enabled = enabled and not _showing.get()  # work that is a step of larger work has no bar of its own
+        if enabled:
+            stack.callback(_showing.reset, _showing.set(True))
 
         def step() -> None:
             nonlocal done, due, advance_bar

@@ -1,11 +1,11 @@
 """The NumPy backend."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from headwise.backend import Array, AttentionCall, ReferenceBackend, TiledBackend
+from headwise.backend import Array, ReferenceBackend, TiledBackend
 from headwise_numpy import _elementwise
 from headwise_numpy._threads import Workers
 
@@ -126,18 +126,3 @@ class NumpyBackend(TiledBackend, _Formulas):
             flat = [array.reshape(-1) for array in (*inputs, *outputs)]
             self.run_jobs(lambda at: kernel(*(a[at : at + _CHUNK] for a in flat)), range(0, inputs[0].size, _CHUNK))
         return outputs
-
-    # Attention
-
-    def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
-        q, k, seen = call.q, call.k, call.visibility
-        sees_all = seen.is_banded and (seen.window is None or seen.window >= k.shape[2])
-        if q.shape[2] == 1 and sees_all and call.bias is None and k.size < 1 << 20:
-            # A decoding step, for which planning tiles would cost more than the arithmetic.
-            scores = (q.reshape(*k.shape[:2], -1, q.shape[3]) * call.scale) @ k.mT
-            scores -= scores.max(axis=-1, keepdims=True)
-            np.exp(scores, out=scores)
-            out = scores @ call.v
-            out /= scores.sum(axis=-1, keepdims=True)
-            return out.reshape(*q.shape[:3], -1), None
-        return super().attention(call, keep)

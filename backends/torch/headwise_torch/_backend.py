@@ -1,6 +1,8 @@
 """The torch backend."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import array_api_compat.torch
@@ -13,6 +15,13 @@ from headwise import BackendUnavailableError
 from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
 from headwise_torch import _sdpa
 
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+_HALVES = (torch.float16, torch.bfloat16)
 _DLPACK_GPUS = (2, 10)  # kDLCUDA, kDLROCM
 
 
@@ -35,6 +44,7 @@ class TorchBackend(TiledBackend):
         self.dtypes = ("float32", *(() if self.device.type == "mps" else ("float64",)), "float16", "bfloat16")
         if self.device.type != "cpu":  # few, large launches
             self.tile_rows, self.tile_scores = 1024, 1 << 26
+            self.delta_chunk, self.delta_span, self.delta_elements = 64, 4096, 1 << 27
 
     # Arrays
 
@@ -73,6 +83,9 @@ class TorchBackend(TiledBackend):
     def copy(self, array: Array) -> Array:
         return array.clone()
 
+    def widen(self, array: Array) -> Array:
+        return array.float() if array.dtype in _HALVES else array
+
     def erf(self, x: Array) -> Array:
         return torch.erf(x)
 
@@ -90,7 +103,41 @@ class TorchBackend(TiledBackend):
     def linear_weight_backward(self, grad: Array, x: Array) -> Array:
         return grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1])
 
+    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:
+        wide = self.widen(x)
+        if center:
+            wide = wide - wide.mean(-1, keepdim=True)
+        inverse_std = torch.linalg.vecdot(wide, wide)[..., None].div_(x.shape[-1]).add_(eps).rsqrt_()
+        y = (wide * inverse_std).mul_(weight)
+        return (y if bias is None else y.add_(bias)).to(x.dtype), inverse_std
+
+    def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+        pairs, wide = cos.shape[-1], self.widen(x)
+        first, second = (
+            (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+        )
+        out = wide.clone()
+        out[..., first].mul_(cos).addcmul_(wide[..., second], sin, value=-1)
+        out[..., second].mul_(cos).addcmul_(wide[..., first], sin)
+        return out.to(x.dtype)
+
+    def activation(self, x: Array, kind: str) -> Array:
+        return _ACTIVATIONS[kind](x) if kind in _ACTIVATIONS else super().activation(x, kind)
+
+    def gated_activation(self, gate: Array, up: Array, kind: str) -> Array:
+        return self.activation(self.widen(gate), kind).mul_(up).to(up.dtype)
+
+    def gated_activation_backward(
+        self, grad: Array, gate: Array, up: Array, kind: str, modified: bool
+    ) -> tuple[Array, Array]:
+        if kind != "silu" or not modified:
+            return super().gated_activation_backward(grad, gate, up, kind, modified)
+        half = self.widen(gate).sigmoid().mul_(grad).mul_(0.5)
+        return (half * up).to(grad.dtype), half.mul_(gate).to(grad.dtype)
+
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
+        if call.is_decoding_step and self.device.type == "cpu" and call.q.dtype not in _HALVES:
+            return super().attention(call, keep)  # two plain products read the cache once for each group of heads
         return _sdpa.forward(self, call, keep) or super().attention(call, keep)
 
     def attention_backward(

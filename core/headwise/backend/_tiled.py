@@ -5,7 +5,9 @@ from headwise.backend._tiled_attention import TiledAttention
 
 
 class TiledBackend(TiledAttention, ChunkedDeltaRule):
-    """A backend with tiled attention and the chunked delta rule. It needs mutable arrays and `out=` on `xp.exp`.
+    """A backend with tiled attention and the chunked delta rule.
+
+    It needs mutable arrays, and `out=` on `xp.exp` and `xp.multiply`.
 
     Attributes:
         tile_rows: the most queries in a tile of attention.

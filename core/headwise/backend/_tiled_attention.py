@@ -21,6 +21,8 @@ class TiledAttention(InPlaceBackend):
     tile_scores: int = 1 << 19
 
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
+        if call.is_decoding_step and math.prod(call.q.shape[:2]) * call.k.shape[2] <= self.tile_scores:
+            return self._decoding_step(call), None
         batch, heads, query_count, _ = call.q.shape
         # Tokens before heads in memory, so that merging the heads afterwards copies nothing.
         out = self.xp.permute_dims(self.zeros((batch, query_count, heads, call.v.shape[3]), call.q.dtype), (0, 2, 1, 3))
@@ -61,6 +63,16 @@ class TiledAttention(InPlaceBackend):
         if r_bias is not None:
             r_bias *= self.xp.where(call.bias == -math.inf, 0.0, call.bias)
         return AttentionSignals(r_q, r_k, r_v, r_bias)
+
+    def _decoding_step(self, call: AttentionCall) -> Array:
+        """One tile that hides nothing. Planning it as a job would cost more than its arithmetic."""
+        xp, q, k = self.xp, call.q, self.widen(call.k)
+        scores = (xp.reshape(self.widen(q), (*k.shape[:2], -1, q.shape[3])) * call.scale) @ k.mT
+        scores -= xp.max(scores, axis=-1, keepdims=True)
+        xp.exp(scores, out=scores)
+        out = scores @ self.widen(call.v)
+        out /= xp.sum(scores, axis=-1, keepdims=True)
+        return self.cast(xp.reshape(out, (*q.shape[:3], -1)), q.dtype)
 
     def _reverse(
         self, signal: Array, call: AttentionCall, out: Array, want_bias: bool, epsilon: float | None

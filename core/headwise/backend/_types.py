@@ -89,6 +89,13 @@ class AttentionCall:
     visibility: Visibility = Visibility()
     bias: Array | None = None  # 4-D, broadcasts to (N, H, Lq, Lk); may hold -inf
 
+    @property
+    def is_decoding_step(self) -> bool:
+        """Whether there is one query for each head, which sees every key, and no bias."""
+        seen = self.visibility
+        sees_all = seen.is_banded and (seen.window is None or seen.window >= self.k.shape[2])
+        return bool(self.q.shape[2] == 1 and sees_all and self.bias is None)
+
     def query_heads(self, kv_heads: slice) -> slice:
         """The query heads that read `kv_heads`."""
         group = self.q.shape[1] // self.k.shape[1]

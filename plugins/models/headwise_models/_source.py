@@ -75,10 +75,18 @@ class Source:
                 f"{self.name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN"
             ) from error
         except Exception as error:  # the hub's client raises its HTTP library's errors too, and changes that library
-            if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            if name != "config.json" and _means_absent(error):
                 return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ModelNotFoundError(
                 f"{self.name} is not a folder, and its {name} is not in the cache and could not be fetched from the "
                 f"hub ({cause}); check the name, the network and HF_HUB_OFFLINE"
             ) from error
+
+
+def _means_absent(error: Exception) -> bool:
+    """Whether the hub or a mirror said that there is no such file. Offline, the cache is all that there is."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    answers = (getattr(getattr(each, "response", None), "status_code", None) for each in (error, error.__cause__))
+    return 404 in answers or isinstance(error.__cause__, OfflineModeIsEnabled)
