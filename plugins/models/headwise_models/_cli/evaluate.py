@@ -1,8 +1,127 @@
 """`headwise evaluate`."""
 
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
 import click
 
+from headwise._cli.output import print_json, print_table
+from headwise._files import replacing
+from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
+from headwise_models._cli.options import ids_option, model_options
+from headwise_models._datasets.choices import Choices
+from headwise_models._datasets.explainer import check_reads_text
+from headwise_models._datasets.reading import PromptFile, Row
+from headwise_models._datasets.running import report_bad_row
+from headwise_models._errors import PromptError
+from headwise_models._evaluation.deletion import DELETIONS, MOST_STEPS, built_in_prompts, checked_question, evaluate
+from headwise_models._evaluation.methods import METHODS
+from headwise_models._evaluation.result import caption
+from headwise_models._load import load
+from headwise_models._prompts import Question
+from headwise_models._scores import SCORES
 
-@click.command("evaluate")
-def evaluate_command() -> None:
-    raise NotImplementedError
+
+@click.command("evaluate", context_settings={"show_default": True})
+@model_options
+@click.option("--input", "path", metavar="FILE", help=f"{INPUT_HELP}  [default: a built-in set]")
+@reading_options
+@click.option("--target-column", metavar="NAME", help="Where each row's target is.  [default: the predicted one]")
+@click.option("--contrast-column", metavar="NAME", help="Where each row's contrast is.")
+@click.option("--chat", is_flag=True, help="Put each prompt in the model's chat template.")
+@ids_option
+@click.option("--limit", type=click.IntRange(2), help="Use only the first so many rows.")
+@click.option(
+    "--method", "methods", type=click.Choice(list(METHODS)), multiple=True, help="Repeatable.  [default: all]"
+)
+@click.option("--score", type=click.Choice(SCORES), default="centered", help="The number to explain and to follow.")
+@click.option(
+    "--deletion", type=click.Choice(DELETIONS), default="zero", help="Zero an embedding, or take a token out."
+)
+@click.option("--steps", type=click.IntRange(2, MOST_STEPS), default=10, help="From no token deleted to all of them.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Of the random order and of the bootstrap.")
+@click.option("--png", metavar="FILE", help="Draw the curves here.")
+def evaluate_command(
+    model: str,
+    device: str | None,
+    dtype: str,
+    as_json: bool,
+    path: str | None,
+    column: str | None,
+    encoding: str,
+    input_format: str | None,
+    target_column: str | None,
+    contrast_column: str | None,
+    chat: bool,
+    ids: bool,
+    limit: int | None,
+    methods: tuple[str, ...],
+    png: str | None,
+    **options: Any,
+) -> None:
+    """Test how faithful each method's explanations of MODEL are.
+
+    Tokens are deleted most relevant first, and least relevant first. The better a method, the wider the gap between
+    the two curves of the score.
+    """
+    if path is None and (ids or any((column, input_format, target_column, contrast_column))):
+        raise click.UsageError("--ids, --input-format and the options that name a column need --input")
+    source = None if path is None else PromptFile(path, input_format, column, encoding, ids)
+    if source is not None:
+        check_input(source)
+    with nullcontext() if png is None else replacing(png) as draft:  # a bad path is found before the long work
+        loaded = load(model, device=device, dtype=dtype)
+        check_reads_text(loaded)
+        choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)
+        built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
+        with nullcontext(built_in) if source is None else source.rows() as rows:
+            questions, bad = _questions(loaded, islice(rows, limit), choices, chat, path or "the built-in prompts")
+        prompts, targets, contrasts = zip(*questions, strict=True) if questions else ((), (), ())
+        evaluation = evaluate(loaded, prompts, targets=targets, contrasts=contrasts, methods=methods or None, **options)
+        (print_json if as_json else _print_result)(evaluation.to_dict())
+        if draft is not None:
+            evaluation.save_png(draft)
+    if bad:
+        raise click.exceptions.Exit(1)
+
+
+def _questions(model: Any, rows: Iterable[Row], choices: Choices, chat: bool, path: str) -> tuple[list[Question], int]:
+    """The usable rows, and the number of the others, each of which is reported."""
+    questions, bad = [], 0
+    for row in rows:
+        if row.number == 1:
+            choices.check_columns(row, path)
+        try:
+            if row.fault is not None:
+                raise PromptError(row.fault)
+            chosen = choices.of(row)
+            questions.append(checked_question(model, row.prompt, chosen["target"], chosen["contrast"], chat))
+        except PromptError as error:
+            bad += 1
+            report_bad_row(path, f"line {row.line}: {error}", bad)
+    return questions, bad
+
+
+def _print_result(result: Mapping[str, Any]) -> None:
+    def shown(estimate: Mapping[str, float] | None, sign: str = "") -> str:
+        return "" if estimate is None else "{mean:{0}.2f} [{low:.2f}, {high:.2f}]".format(sign, **estimate)
+
+    first = next(iter(result["methods"]))
+    leads = {entry["other"]: entry for entry in result["differences"] if entry["method"] == first}
+    click.echo(f"{caption(result)}\n")
+    print_table(
+        ("method", "most first", "least first", "gap", f"{METHODS[first]}'s lead"),
+        (
+            (
+                METHODS[method],
+                *(f"{found[order]['area']['mean']:.2f}" for order in ("most_first", "least_first")),
+                shown(found["gap"]),
+                shown(leads.get(method), "+"),
+            )
+            for method, found in result["methods"].items()
+        ),
+    )
+    click.echo("\nAreas under the curves, and the gap between them: wider is better.")
+    click.echo("A lead is paired by prompt. If its interval holds 0, these prompts do not tell the two apart.")

@@ -7,15 +7,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headwise import ConfigError, FormatError
-from headwise_models._datasets.reading import Row, is_ids, parse_ids
+from headwise import ConfigError
+from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
+from headwise_models._datasets.reading import Row
 from headwise_models._datasets.results import result_line
-from headwise_models._datasets.tables import find_name
 from headwise_models._errors import NumericError, PromptError
 from headwise_models._source import Source
 
 _INDEX = "model.safetensors.index.json"
-_PER_ROW = ("target", "contrast", "answer")
 _NOT_OPTIONS = ("prompt", "prompts", "targets", "contrasts", "answer")
 
 
@@ -27,8 +26,6 @@ def check_reads_text(model: Any) -> None:
 class RowExplainer:
     """`options` are those of `model.explain`, or of `model.explain_answer` if they ask for an answer.
 
-    Each of `_PER_ROW` may be given once for all rows, or as the name of a column, such as `target_column`.
-
     Attributes:
         run: whatever the results depend on, apart from the rows. Each line of results holds it.
     """
@@ -36,11 +33,7 @@ class RowExplainer:
     def __init__(self, model: Any, ids: bool, options: Mapping[str, Any]) -> None:
         check_reads_text(model)
         given = {name: value for name, value in options.items() if value is not None}
-        self._model, self._ids, self._options = model, ids, dict(given)
-        self._chosen = {name: self._options.pop(name, None) for name in _PER_ROW}
-        self._columns = {name: self._options.pop(f"{name}_column") for name in _PER_ROW if f"{name}_column" in given}
-        if both := [name for name in self._columns if name in given]:
-            raise ConfigError(f"give {both[0]} or {both[0]}_column, not both")
+        self._model, self.choices = model, Choices(given, ids)
         self._answers = bool(given.keys() & {"answer", "answer_column", "max_new_tokens"})
         if self._answers and not hasattr(model, "explain_answer"):
             raise ConfigError(f"an answer needs a language model, got {model!r}")
@@ -48,11 +41,11 @@ class RowExplainer:
             raise ConfigError("an answer's tokens are its targets, so it takes no target or contrast")
         parameters = inspect.signature(model.explain_answer if self._answers else model.explain_batch).parameters
         defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
-        if unknown := [name for name, value in self._options.items() if name not in defaults and value is not False]:
+        self._options = {name: value for name, value in given.items() if name in defaults}
+        if unknown := [k for k, v in given.items() if k not in (*defaults, *CHOICE_OPTIONS) and v is not False]:
             raise ConfigError(f"{unknown[0]} is not an option here; the options are {', '.join(defaults)}")
-        self._options = {name: value for name, value in self._options.items() if name in defaults}
         # What is wrong for every row is said once, here.
-        question = model._question([0], self._chosen["target"], self._chosen["contrast"])
+        question = model._question([0], self.choices.shared["target"], self.choices.shared["contrast"])
         if question.target_id is not None and question.target_id == question.contrast_id:
             raise PromptError("contrast must differ from the target")
         # Defaults are left out, so that an option which is added later does not set old results apart.
@@ -61,14 +54,9 @@ class RowExplainer:
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
         self.run = {"checkpoint": _digest(model._source), "options": settings}
 
-    def check_columns(self, first: Row, path: str) -> None:
-        for column in self._columns.values():
-            if first.fault is None and find_name(list(first.fields), [column]) is None:
-                raise FormatError(f"{path} has no column {column!r} on line {first.line}, only {list(first.fields)}")
-
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
-        chosen, chat = self._choices(row), {"chat": True} if self._options.get("chat") else {}
+        chosen, chat = self.choices.of(row), {"chat": True} if self._options.get("chat") else {}
         return len(self._model._question(row.prompt, chosen["target"], chosen["contrast"], **chat).tokens.ids)
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
@@ -78,7 +66,7 @@ class RowExplainer:
         if self._answers and len(rows) > 1:
             return [line for row in rows for line in self.lines([row])]
         try:
-            found = self._explain([row.prompt for row in rows], [self._choices(row) for row in rows])
+            found = self._explain([row.prompt for row in rows], [self.choices.of(row) for row in rows])
         except (PromptError, NumericError) as error:
             if len(rows) == 1:
                 return [self._bad(rows[0], str(error))]
@@ -93,18 +81,6 @@ class RowExplainer:
 
     def _bad(self, row: Row, fault: str) -> tuple[int, str, str]:
         return row.number, result_line(row, {"line": row.line, "error": fault}, self.run), f"line {row.line}: {fault}"
-
-    def _choices(self, row: Row) -> dict[str, Any]:
-        """An empty cell asks for the default."""
-        chosen = dict(self._chosen)
-        for name, column in self._columns.items():
-            value = row.fields.get(find_name(list(row.fields), [column]) or column)
-            if self._ids and isinstance(value, str) and (ids := parse_ids(value)):
-                value = ids[0] if len(ids) == 1 and name != "answer" else ids
-            if name == "answer" and not (value is None or isinstance(value, str) or is_ids(value)):
-                raise PromptError(f"the answer must be text or a list of token ids, got {json.dumps(value)[:60]}")
-            chosen[name] = None if value == "" else value
-        return chosen
 
 
 def _is_default(value: Any, default: Any) -> bool:

@@ -85,7 +85,7 @@ def explain_dataset(
                     raise ConfigError(f"rank {rank} has another model or other options than rank 0")
             _check_apart(source.path, path)
             with source.rows() as rows:
-                explainer.check_columns(first := next(rows), source.path)
+                explainer.choices.check_columns(first := next(rows), source.path)
                 with (
                     open_results(path, explainer.run, overwrite) as results,
                     progress("prompts", source.count()) as step,

@@ -1,0 +1,1 @@
+"""Whether explanations are faithful: deletion curves for several methods, with confidence intervals."""
