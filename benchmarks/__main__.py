@@ -1,0 +1,61 @@
+"""`python -m benchmarks`, from the root of a checkout."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+
+import click
+
+from benchmarks import report, rows
+from benchmarks.contest import ROOT
+from benchmarks.work.models import MODEL
+
+_LXT_PACKAGES = (["torch==2.13.0"], ["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"])
+_GROUPS = ("explain", "command", "generate", "attention", "window", "latent", "delta", "growth", "long")
+
+
+@cache
+def _lxt_environment(given: str | None) -> str:
+    """LXT needs an older transformers than the other peers do."""
+    if given is not None:
+        return given
+    folder = ROOT / "build" / "lxt"
+    python, ready = str(folder / "bin" / "python"), folder / "ready"
+    if not ready.exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for packages in _LXT_PACKAGES:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True, stdout=sys.stderr)
+        ready.touch()
+    return python
+
+
+@click.command()
+@click.argument("groups", nargs=-1, type=click.Choice(_GROUPS))
+@click.option(
+    "--output", type=Path, default=ROOT / "build" / "benchmarks", help="The folder for the JSON and the plot."
+)
+@click.option("--lxt-python", help="An interpreter that has LXT.  [default: one is set up in build/lxt]")
+def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
+    """Measure GROUPS, or all of them, and print a Markdown table. Exit status 1 means that a target was missed."""
+    from headwise_models import load
+
+    load(MODEL)  # downloads it, if need be
+    output.mkdir(parents=True, exist_ok=True)
+    click.echo(f"{report.machine()}\n\n{report.HEADING}")
+    measured = []
+    for name in groups or _GROUPS:
+        group: Callable[..., Iterator[rows.Row]] = getattr(rows, name)
+        for row in group(partial(_lxt_environment, lxt_python)) if name in ("explain", "command") else group():
+            measured.append(row)
+            click.echo(report.line(row))
+    (output / "results.json").write_text(json.dumps({"machine": report.machine(), "rows": list(map(asdict, measured))}))
+    if any(row.targets and not row.at_most for row in measured):
+        report.plot(measured, output / "speed.png")
+    sys.exit(0 if all(row.met for row in measured) else 1)
+
+
+main()

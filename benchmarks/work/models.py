@@ -1,0 +1,82 @@
+"""Whole-model work, on SmolLM2-135M."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+
+from benchmarks.work import Work
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+PROMPT = "The Eiffel Tower is located in the city of"
+_LAYERS, _BLOCK_WEIGHTS, _HEAD_WEIGHTS, _WIDTH = 30, 3_538_944, 49_152 * 576, 576
+WEIGHT_BYTES = 4 * (_LAYERS * _BLOCK_WEIGHTS + _HEAD_WEIGHTS)
+
+
+def explain_flops(length: int) -> float:
+    """Two products for each weight, and seven over the causal triangle. The last block runs for one token."""
+    return (_LAYERS - 1) * (4 * _BLOCK_WEIGHTS * length + 7 * _WIDTH * length**2)
+
+
+def _ids(length: int) -> list[int]:
+    return [int(token) for token in np.random.default_rng(0).integers(100, 20_000, length)]
+
+
+def _folder() -> str:
+    from huggingface_hub import snapshot_download
+
+    return str(snapshot_download(MODEL, local_files_only=True))
+
+
+def explain(device: str, length: int, recompute: bool = False) -> Work:
+    from headwise_models import load
+
+    model, ids = load(MODEL, device=device), _ids(length)
+    model.explain(ids[:8])
+    return lambda: model.explain(ids, score="logit", recompute=recompute).relevance
+
+
+def explain_lxt(length: int) -> Work:
+    from benchmarks.work import lxt_script
+
+    model, ids = lxt_script.load(_folder()), _ids(length)
+    lxt_script.explain(model, ids[:8])
+    return lambda: lxt_script.explain(model, ids)
+
+
+def _printed_relevance(*arguments: str) -> Work:
+    command = [sys.executable, "-m", *arguments]
+    return lambda: json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["relevance"]
+
+
+def command(device: str) -> Work:
+    return _printed_relevance("headwise", "explain", _folder(), PROMPT, "--score=logit", "--json", f"--device={device}")
+
+
+def command_lxt() -> Work:
+    return _printed_relevance("benchmarks.work.lxt_script", _folder(), PROMPT)
+
+
+def generate(device: str) -> Work:
+    from headwise_models import load
+
+    model = load(MODEL, device=device)
+    return lambda: model.generate(_ids(32), 64, stop_at_eos=False).token_ids
+
+
+def generate_transformers(compiled: bool) -> Work:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(_folder(), dtype=torch.float32, attn_implementation="sdpa")
+    model.generation_config.eos_token_id = None
+    if compiled:
+        model.generation_config.cache_implementation = "static"
+        model.forward = torch.compile(model.forward, dynamic=False)
+
+    def work() -> object:
+        with torch.no_grad():
+            return model.generate(torch.tensor([_ids(32)]), max_new_tokens=64, do_sample=False)[0, 32:]
+
+    return work
