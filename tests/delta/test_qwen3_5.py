@@ -192,9 +192,11 @@ def test_each_row_of_a_padded_batch_equals_its_own_run(saved):
 
 
 def test_bfloat16_delta_layers_stay_near_float32(tmp_path):
-    save_text(tmp_path, layer_types=["linear_attention"] * 3)
+    peer = save_text(tmp_path, layer_types=["linear_attention"] * 3).bfloat16()
     full, narrow = (load(tmp_path, device="torch", dtype=dtype) for dtype in ("float32", "bfloat16"))
-    assert np.abs(hw.to_numpy(narrow.logits(IDS)) - hw.to_numpy(full.logits(IDS))).mean() < 0.05
+    with torch.no_grad():
+        ours, theirs = (logits - full.logits(IDS) for logits in (narrow.logits(IDS), peer(torch.tensor(IDS)).logits))
+    assert ours.abs().mean() < 1.5 * theirs.abs().mean()
     found, expected = (model.explain(IDS[0].tolist(), target=9).relevance for model in (narrow, full))
     assert np.corrcoef(found, expected)[0, 1] > 0.98
 
