@@ -25,6 +25,7 @@ GROUPS = (
 ALL = ("float32", "float64", "float16", "bfloat16")
 WIDE = ("float32", "float64")
 NARROW = ("float16", "bfloat16")
+OPT_IN = "past_int32"  # these cases need tens of gigabytes, so only a pattern with this word selects them
 
 Check = Callable[[Trial], None]
 
@@ -73,6 +74,8 @@ def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Ch
 
 def matches(pattern: str, name: str) -> bool:
     """Whether `pattern` is found in `name`. `*` stands for anything, and case and outer spaces do not matter."""
+    if OPT_IN in name and OPT_IN not in pattern.lower():
+        return False
     position = 0
     for part in pattern.strip().lower().split("*"):
         position = name.find(part, position)

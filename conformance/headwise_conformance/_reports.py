@@ -46,6 +46,8 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
         ("group", *STATUSES, "error / tolerance"),
         ((name, *map(str, part.counts.values()), _nearest(part)) for name, part in _groups(report).items()),
     )
+    if notes := [printable(f"{r.name}: {r.message}") for r in report.results if r.status == "passed" and r.message]:
+        click.echo("\n".join(["", *notes]))
     counts = ", ".join(f"{count} {_WORDS.get(status, status)}" for status, count in report.counts.items() if count)
     seconds = sum(result.seconds for result in report.results)
     click.echo(printable(f"\n{'OK' if report.ok else 'FAILED'} on {report.device}: {counts} ({seconds:.1f} s)", "\n"))

@@ -116,7 +116,7 @@ def run_case(backend: hw.Backend, case: Case) -> Result:
             case._check(trial)
         backend.synchronize()  # so that a fault on the device is charged to this case
         trial.require(trial.checks, "the case checked nothing")
-        status, message, comparison, trace = "passed", "", trial.closest, ""
+        status, message, comparison, trace = "passed", trial.note, trial.closest, ""
     except CheckError as error:
         status, message, comparison, trace = "failed", str(error), error.comparison, ""
     except (Exception, SystemExit) as error:

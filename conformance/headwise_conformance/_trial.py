@@ -62,6 +62,7 @@ class Trial(Side):
         rng: seeded by the case's name.
         reference: the `reference` device in float64.
         closest: of the comparisons so far, the one that came nearest to its tolerance.
+        note: a measurement for the report.
     """
 
     def __init__(self, backend: Backend, dtype: str, name: str) -> None:
@@ -69,7 +70,7 @@ class Trial(Side):
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
         self.reference = Side(ReferenceBackend(), "float64")
         self.closest: Comparison | None = None
-        self.checks = 0
+        self.checks, self.note = 0, ""
 
     # Inputs. They are float64 arrays that the trial's dtype holds exactly, so both sides start from the same numbers.
 

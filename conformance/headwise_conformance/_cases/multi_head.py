@@ -3,7 +3,11 @@
 from functools import partial
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 import headwise as hw
+from headwise_conformance._case import case
 from headwise_conformance._checks import (
     against_oracle,
     against_reference,
@@ -15,7 +19,17 @@ from headwise_conformance._checks import (
 )
 from headwise_conformance._oracle.multi_head import MultiHead
 from headwise_conformance._oracle.pointwise import Rope
-from headwise_conformance._subjects import Layer
+from headwise_conformance._subjects import Hosts, Layer
+from headwise_conformance._trial import Trial
+
+
+class _Layer(Layer):
+    def draw(self, trial: Trial) -> Hosts:
+        hosts = super().draw(trial)
+        if "gate_proj.bias" in hosts:  # sigmoid(0) is not 0, so relevance is ill-conditioned at a gate near 0
+            hosts["gate_proj.weight"] = trial.rounded(hosts["gate_proj.weight"] / 2)
+            hosts["gate_proj.bias"] = trial.rng.choice([-1.5, 1.5], hosts["gate_proj.bias"].shape)
+        return hosts
 
 
 def _layer(name: str, length: int = 7, rope: dict[str, Any] | None = None, **options: Any) -> Layer:
@@ -26,7 +40,7 @@ def _layer(name: str, length: int = 7, rope: dict[str, Any] | None = None, **opt
         rotation = None if rope is None else hw.RoPE(**rope, **place)
         return hw.MultiHeadAttention(10, 6, num_kv_heads=2, head_dim=8, rope=rotation, **options, **place, **more)
 
-    return Layer(f"multi_head.{name}", build, (2, length, 10))
+    return _Layer(f"multi_head.{name}", build, (2, length, 10))
 
 
 def _anchor(layer: Layer, **options: Any) -> None:
@@ -66,3 +80,50 @@ for _each in (PLAIN, CAUSAL, WINDOW):
 caching(CAUSAL, long_splits=[(63, 1, 1, 66)])
 caching(WINDOW, long_splits=[(63, 1, 1, 66)])
 caching(GATED)
+
+
+def _weights(layer: Layer, trial: Trial, **options: Any) -> None:
+    hosts = layer.draw(trial)
+    module, x = layer.module(trial, layer.put(trial, hosts)), hosts["x"]
+    lists = {name: host.tolist() for name, host in hosts.items()}
+    expected = np.array([MultiHead(each, lists, 6, 2, **options).attention.weights for each in lists["x"]])
+    module(trial.put(x))
+    trial.close("weights", module.last_attention_weights(), expected)
+    cache = module.new_cache()
+    module(trial.put(x[:, :4]), cache=cache)
+    module(trial.put(x[:, 4:]), cache=cache)
+    trial.close("weights of a cached call", module.last_attention_weights(), expected[:, :, 4:])
+
+
+case("forward/multi_head.causal/weights")(partial(_weights, CAUSAL, is_causal=True, rope=Rope()))
+
+
+def _cached_mask(layer: Layer, trial: Trial) -> None:
+    """A mask spans every token so far, even those that a windowed cache has dropped."""
+    hosts, mask = layer.draw(trial), trial.rng.random((2, 1, 7, 7)) < 0.7
+    expected = layer.start(trial.reference, hosts, mask=mask).outputs["output"]
+    module = layer.module(trial, layer.put(trial, hosts))
+    cache = module.new_cache()
+    found = [
+        trial.get(
+            module(trial.put(hosts["x"][:, start:stop]), mask=trial.put(mask[:, :, start:stop, :stop]), cache=cache)
+        )
+        for start, stop in ((0, 4), (4, 5), (5, 7))
+    ]
+    trial.close("output", np.concatenate(found, axis=1), expected)
+
+
+for _each in (CAUSAL, WINDOW):
+    case(f"cache/{_each.name}/masked")(partial(_cached_mask, _each))
+
+
+@case("cache/multi_head/size", size=40)
+def _(trial: Trial) -> None:
+    token_bytes = 2 * 2 * 8 * ml_dtypes.finfo(trial.dtype).bits // 8  # k and v, heads, width
+    for layer, most in ((CAUSAL, 40), (WINDOW, 3)):
+        module = layer.module(trial, layer.put(trial, layer.draw(trial)))
+        cache = module.new_cache()
+        for length in (30, 1, 8, 1):
+            module(trial.put(trial.normal(1, length, 10)), cache=cache)
+        live = cache.nbytes / token_bytes
+        trial.require(most - (layer is WINDOW) <= live <= most, f"{layer.name} must hold {most} tokens, got {live}")

@@ -50,7 +50,7 @@ def _backward(trial: Trial, subject: Subject, found: Run, expected: Run) -> None
 
 def _relevance(trial: Trial, subject: Subject, found: Run, expected: Run) -> None:
     noise, reference = noise_like(trial, expected), trial.reference
-    for label, config in list(configs(trial))[: 1 if subject.size >= _LONG else None]:
+    for label, config in list(configs(trial, subject.size))[: 1 if subject.size >= _LONG else None]:
         if found.relevance and expected.relevance:
             truth = on_host(reference, expected.relevance(relevance_for(trial, reference, expected, noise), config))
             result = found.relevance(relevance_for(trial, trial, found, noise), config)

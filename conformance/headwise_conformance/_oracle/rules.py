@@ -1,10 +1,12 @@
 """Matrices as lists of rows, and the relevance rules that everything else is made of (Achtibat et al. 2024)."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 Vector = list[float]
 Matrix = list[Vector]
+Shares = Callable[[Vector], Vector]
 
 
 class Rule(NamedTuple):
@@ -80,3 +82,34 @@ def linear_relevance(x: Matrix, weight: Matrix, bias: Vector | None, relevance: 
             for i in range(len(x[0])):
                 result[t][i] += x[t][i] * weight[o][i] * relevance[t][o] / stabilized(z[t][o], rule.epsilon)
     return result
+
+
+def signed_relevance(row: Vector, weight: Matrix, bias: Vector, relevance: Vector, shares: Shares) -> Vector:
+    """One token through a linear layer. `shares` divides an output among its terms, of which the bias is the last."""
+    result = [0.0] * len(row)
+    for w, b, r in zip(weight, bias, relevance, strict=True):
+        for i, share in enumerate(shares([*(x * each for x, each in zip(row, w, strict=True)), b])[:-1]):
+            result[i] += share * r
+    return result
+
+
+def _proportional(terms: Vector, epsilon: float) -> Vector:
+    return [term / stabilized(math.fsum(terms), epsilon) for term in terms]
+
+
+def gamma_shares(terms: Vector, gamma: float, epsilon: float) -> Vector:
+    """Terms with the sign of their sum count `1 + gamma` times."""
+    total = math.fsum(terms)
+    return _proportional([term * (1 + gamma) if term * total > 0 else term for term in terms], epsilon)
+
+
+def alpha_beta_shares(terms: Vector, alpha: float, beta: float, epsilon: float) -> Vector:
+    positive = _proportional([max(term, 0.0) for term in terms], epsilon)
+    negative = _proportional([min(term, 0.0) for term in terms], epsilon)
+    return [alpha * p - beta * n for p, n in zip(positive, negative, strict=True)]
+
+
+def box_relevance(row: Vector, weight: Matrix, relevance: Vector, low: float, high: float, epsilon: float) -> Vector:
+    """Each term counts from the least that it could be, for an input within [low, high]."""
+    terms = [[x * w - min(low * w, high * w) for x, w in zip(row, each, strict=True)] for each in weight]
+    return [dot(column, relevance) for column in transposed([_proportional(each, epsilon) for each in terms])]

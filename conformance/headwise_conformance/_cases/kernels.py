@@ -1,0 +1,170 @@
+"""The kernels that work on one token at a time, called directly."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from headwise.backend import Array
+from headwise_conformance._case import NARROW, WIDE, case
+from headwise_conformance._checks import LENGTHS, against_oracle, against_reference, contract, finite_differences
+from headwise_conformance._oracle import pointwise, rules
+from headwise_conformance._subjects import Arrays, Hosts, Kernel, Run
+from headwise_conformance._trial import Side, Trial
+
+_EPS = 1e-3  # not a default, so that a kernel which ignores its argument shows
+
+
+def linear(name: str, shape: tuple[int, ...], out_features: int, bias: bool = True) -> Kernel:
+    def draw(trial: Trial) -> Hosts:
+        hosts = {"x": trial.normal(*shape), "weight": trial.normal(out_features, shape[-1], scale=shape[-1] ** -0.5)}
+        return hosts | ({"bias": trial.normal(out_features)} if bias else {})
+
+    def start(side: Side, a: Arrays) -> Run:
+        backend = side.backend
+
+        def backward(grads: Arrays) -> Arrays:
+            grad = grads["output"]
+            found = {"x": backend.linear_backward(grad, a["weight"])}
+            found["weight"] = backend.linear_weight_backward(grad, a["x"])
+            return found | ({"bias": backend.sum_to(grad, (out_features,))} if bias else {})
+
+        return Run(
+            {"output": backend.linear(a["x"], a["weight"], a.get("bias"))},
+            backward,
+            modified_gradient=lambda grads, _: {"x": backend.linear_backward(grads["output"], a["weight"])},
+        )
+
+    return Kernel(f"linear.{name}", draw, start, max(*shape, out_features))
+
+
+def norm(name: str, shape: tuple[int, ...], center: bool, wide_weight: bool = False) -> Kernel:
+    def draw(trial: Trial) -> Hosts:
+        hosts = {"x": trial.rounded(0.5 + trial.normal(*shape)), "weight": trial.uniform(shape[-1], low=0.5, high=1.5)}
+        return hosts | ({"bias": trial.normal(shape[-1])} if center else {})
+
+    def start(side: Side, a: Arrays) -> Run:
+        backend, x, weight = side.backend, a["x"], a["weight"]
+        output, inverse_std = backend.norm(x, weight, a.get("bias"), _EPS, center)
+
+        def backward(grads: Arrays) -> Arrays:
+            return {
+                "x": backend.norm_backward(grads["output"], x, weight, inverse_std, center),
+                "weight": backend.norm_weight_backward(grads["output"], x, inverse_std, center),
+            }
+
+        def modified(grads: Arrays, _: object) -> Arrays:
+            return {"x": backend.norm_modified_backward(grads["output"], weight, inverse_std, center)}
+
+        return Run({"output": output, "inverse_std": inverse_std}, backward, modified_gradient=modified)
+
+    wide = ("inverse_std", "weight") if wide_weight else ("inverse_std",)
+    return Kernel(f"{'layer' if center else 'rms'}_norm.{name}", draw, start, max(shape), wide=wide)
+
+
+def rope(name: str, shape: tuple[int, ...], layout: str, pairs: int, per_sample: bool = False) -> Kernel:
+    positions = np.arange(shape[-2]) + (3 * np.arange(shape[0])[:, None, None] if per_sample else 0)
+    angles = positions[..., None] * 10000.0 ** (-np.arange(pairs) / pairs)
+
+    def start(side: Side, a: Arrays) -> Run:
+        turn = (side.put(np.cos(angles), side.wide), side.put(np.sin(angles), side.wide), layout == "interleaved")
+
+        def backward(grads: Arrays, _: object = None) -> Arrays:
+            return {"x": side.backend.rope_backward(grads["output"], *turn)}
+
+        return Run({"output": side.backend.rope(a["x"], *turn)}, backward, modified_gradient=backward)
+
+    return Kernel(f"rope.{layout}.{name}", lambda trial: {"x": trial.normal(*shape)}, start, max(shape))
+
+
+def activation(kind: str, shape: tuple[int, ...], gated: bool, name: str = "") -> Kernel:
+    def draw(trial: Trial) -> Hosts:
+        return {"x": trial.normal(*shape, scale=2)} | ({"up": trial.normal(*shape)} if gated else {})
+
+    def start(side: Side, a: Arrays) -> Run:
+        backend, x = side.backend, a["x"]
+
+        def backward(modified: bool, grads: Arrays, _: object = None) -> Arrays:
+            if not gated:
+                return {"x": backend.activation_backward(grads["output"], x, kind, modified)}
+            d_gate, d_up = backend.gated_activation_backward(grads["output"], x, a["up"], kind, modified)
+            return {"x": d_gate, "up": d_up}
+
+        output = backend.gated_activation(x, a["up"], kind) if gated else backend.activation(x, kind)
+        return Run({"output": output}, partial(backward, False), modified_gradient=partial(backward, True))
+
+    return Kernel(f"{'gated_' if gated else ''}activation.{kind}{name}", draw, start, max(shape))
+
+
+def _everything(kernel: Kernel, oracle: Any) -> None:
+    against_oracle(kernel, oracle)
+    against_reference(kernel)
+    finite_differences(kernel, loss_on="output")
+    contract(kernel)
+
+
+_everything(linear("small", (2, 5, 7), 3), lambda a: [rules.linear(x, a["weight"], a["bias"]) for x in a["x"]])
+against_reference(linear("vector", (9,), 5, bias=False))
+against_reference(linear("one_token", (1, 1, 65), 130, bias=False))
+against_reference(linear("four_axes", (2, 3, 4, 5), 1))
+
+_everything(norm("small", (2, 3, 7), False), lambda a: [pointwise.rms_norm(x, a["weight"], _EPS) for x in a["x"]])
+_everything(
+    norm("small", (2, 3, 7), True), lambda a: [pointwise.layer_norm(x, a["weight"], a["bias"], _EPS) for x in a["x"]]
+)
+against_reference(norm("float32_weight", (2, 3, 9), False, wide_weight=True), NARROW)
+
+for _layout in ("interleaved", "half"):
+    for _name, _pairs in (("whole", 4), ("partial", 3)):
+        _kernel, _oracle = rope(_name, (2, 3, 5, 8), _layout, _pairs), pointwise.Rope(10000.0, _layout, 2 * _pairs)
+        against_oracle(_kernel, lambda a, turn=_oracle.forward: [[turn(head) for head in x] for x in a["x"]])  # type: ignore[misc]
+        against_reference(_kernel)
+        finite_differences(_kernel)
+    contract(_kernel)
+    against_reference(rope("per_sample", (2, 3, 5, 8), _layout, 4, per_sample=True))
+    against_reference(rope("width_130", (1, 2, 3, 130), _layout, 65))
+
+
+def _activation_cases(kind: str) -> None:
+    f = pointwise.ACTIVATIONS[kind]
+    plain, gated = activation(kind, (3, 11), False), activation(kind, (3, 11), True)
+    against_oracle(plain, lambda a: [[f(x) for x in row] for row in a["x"]])
+    against_oracle(
+        gated,
+        lambda a: [[f(x) * up for x, up in zip(*rows, strict=True)] for rows in zip(a["x"], a["up"], strict=True)],
+    )
+    for kernel in (plain, gated):
+        against_reference(kernel)
+        finite_differences(kernel)
+
+    @case(f"relevance/kernel.activation.{kind}/identity_rule", WIDE)
+    def _(trial: Trial) -> None:
+        """Input times the modified gradient is the output's relevance, or half of it for each factor of a product."""
+        x, up, grad = trial.uniform(40, low=0.5, high=3) * np.tile([1, -1], 20), trial.normal(40), trial.normal(40)
+        arriving = np.array([f(each) for each in x]) * grad
+
+        def share(what: str, signal: Array, value: Any, expected: Any) -> None:
+            trial.close(f"relevance of {what}", trial.get(signal) * value, expected, "relevance")
+
+        backend, given = trial.backend, (trial.put(grad), trial.put(x))
+        share("x", backend.activation_backward(*given, kind, True), x, arriving)
+        d_gate, d_up = backend.gated_activation_backward(*given, trial.put(up), kind, True)
+        share("the gate", d_gate, x, arriving * up / 2)
+        share("the gated value", d_up, up, arriving * up / 2)
+
+
+for _kind in pointwise.ACTIVATIONS:
+    _activation_cases(_kind)
+contract(activation("gelu", (2, 3, 7), False))
+contract(activation("silu", (2, 3, 7), True))
+
+for _index, _length in enumerate(LENGTHS):
+    _odd = bool(_index % 2)
+    against_reference(linear(f"tokens_{_length}", (1, _length, 5), 3))
+    against_reference(linear(f"width_{_length}", (3, _length), min(_length, 70), bias=False))
+    against_reference(norm(f"width_{_length}", (3, _length), False))
+    against_reference(norm(f"width_{_length}", (3, _length), True))
+    against_reference(norm(f"tokens_{_length}", (_length, 6), _odd))
+    against_reference(rope(f"tokens_{_length}", (1, 2, _length, 4), "interleaved" if _odd else "half", 2))
+    against_reference(activation("silu", (3, _length), True, f".{_length}"))
+    against_reference(activation("gelu", (3, _length), False, f".{_length}"))
