@@ -3,7 +3,7 @@
 import pytest
 
 import headwise_conformance as conformance
-from wrong_backends import wrong_backends
+from wrong_backends import WithFloat16, wrong_backends
 
 WRONG = wrong_backends()
 
@@ -14,3 +14,26 @@ def test_caught_by_its_own_group(name):
     failures = conformance.run(wrong.backend(), wrong.pattern).failures
     # A verdict on what it computed: a slip in the wrong backend's own code would only raise.
     assert [failure for failure in failures if failure.group == wrong.group and not failure.trace], failures
+
+
+def test_every_group_has_wrong_backends():
+    assert len(WRONG) >= 30
+    assert {wrong.group for wrong in WRONG.values()} == {case.group for case in conformance.cases()}
+
+
+def test_the_same_cases_pass_without_the_faults():
+    assert conformance.run(WithFloat16(), [wrong.pattern for wrong in WRONG.values()]).failures == []
+
+
+@pytest.mark.parametrize(
+    ("name", "spared"),
+    [
+        ("KeyGradientUnscaled", "forward/multi_head.plain"),
+        ("ProductRuleWithoutItsTwo", "gradient/multi_head.plain"),
+        ("Float64InFloat32", "forward/multi_head.plain*float32"),
+        ("NoMaskOnLaterCachedCalls", "forward/multi_head.causal/oracle"),
+        ("OnlineSoftmaxForgetsToRescale", "forward/kernel.attention.full.65"),
+    ],
+)
+def test_a_fault_fails_only_where_it_shows(name, spared):
+    assert conformance.run(WRONG[name].backend(), spared).ok

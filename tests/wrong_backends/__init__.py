@@ -10,6 +10,14 @@ import pkgutil
 from dataclasses import dataclass
 from importlib import import_module
 
+from headwise.backend import ReferenceBackend
+
+
+class WithFloat16(ReferenceBackend):
+    """A right backend, for faults that need 16 bits to show."""
+
+    dtypes = ("float32", "float64", "float16")
+
 
 @dataclass(frozen=True)
 class Wrong:
