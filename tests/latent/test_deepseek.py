@@ -22,9 +22,20 @@ from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 
 SIZES = {
     **LLAMA_SIZES,
-    **{"num_hidden_layers": 3, "num_key_value_heads": 6, "first_k_dense_replace": 1, "rms_norm_eps": 1e-6},
-    **{"kv_lora_rank": 14, "q_lora_rank": 9, "qk_nope_head_dim": 4, "qk_rope_head_dim": 8, "v_head_dim": 3},
-    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "n_group": 4, "topk_group": 2},
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "rms_norm_eps": 1e-6,
+    "kv_lora_rank": 14,
+    "q_lora_rank": 9,
+    "qk_nope_head_dim": 4,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 3,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 10,
+    "n_group": 4,
+    "topk_group": 2,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 16}
 VARIANTS = {
@@ -121,8 +132,13 @@ def test_a_checkpoint_as_deepseek_publishes_it(saved, edited):
         rope_scaling={"type": "yarn", "factor": 40, "original_max_position_embeddings": 16, "beta_fast": 32}
         | {"beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 0.707},
         auto_map={"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
-        **{"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "ep_size": 1},
-        **{"aux_loss_alpha": 0.001, "seq_aux": True, "num_nextn_predict_layers": 1},
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+        moe_layer_freq=1,
+        ep_size=1,
+        aux_loss_alpha=0.001,
+        seq_aux=True,
+        num_nextn_predict_layers=1,
     )
     assert relative_error(load(folder).logits(IDS), their_logits(saved("v3")[1])) < 1e-5
 

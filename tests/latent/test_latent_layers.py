@@ -191,7 +191,8 @@ def test_a_swapped_up_projection_still_decodes_but_names_its_missing_rule(rng):
 
     module, x = make("plain"), rng.normal(size=(1, 4, 12))
     module.v_up_proj = Squashed(5, 12, device="reference", dtype="float64")
-    assert relative_error(in_calls(module, x, [2, 3]), y := module(x)) < 1e-12
+    stepped, y = in_calls(module, x, [2, 3]), module(x)
+    assert relative_error(stepped, y) < 1e-12
     with pytest.raises(hw.UnsupportedRuleError, match=r"Squashed \(at v_up_proj\)"):
         module.propagate_relevance(y)
 

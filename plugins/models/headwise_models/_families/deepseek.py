@@ -99,7 +99,9 @@ def _locator(checkpoint: Checkpoint, network: Decoder, prefix: str, tied: bool) 
     shapes = {name: tuple(parameter.data.shape) for name, parameter in network.named_parameters()}
     renamed = {
         **RENAMED,
-        **{"q_down_proj": "q_a_proj", "q_norm": "q_a_layernorm", "kv_norm": "kv_a_layernorm"},
+        "q_down_proj": "q_a_proj",
+        "q_norm": "q_a_layernorm",
+        "kv_norm": "kv_a_layernorm",
         **dict.fromkeys(["q_proj"] if layer.d_query_latent else [], "q_b_proj"),
         **dict.fromkeys(["kv_down_proj", "k_rope_proj"], "kv_a_proj_with_mqa"),
         **dict.fromkeys(["k_up_proj", "v_up_proj"], "kv_b_proj"),
