@@ -7,11 +7,12 @@ import numpy as np
 from headwise import DTypeError, LRPConfig, asarray, to_numpy
 from headwise._checks import has_shape
 from headwise.backend import Array
-from headwise_models._attribution import Floats, Trace, rule_config
+from headwise_models._attribution import Floats, Trace
 from headwise_models._checkpoint import Checkpoint
 from headwise_models._classifier import Classifier
 from headwise_models._encoder import Encoder
 from headwise_models._explanation import located
+from headwise_models._gamma import allow_gamma
 from headwise_models._image_explanation import ImageExplanation
 from headwise_models._images import open_picture
 from headwise_models._patches import Patching
@@ -31,6 +32,7 @@ class ImageClassifier(Classifier):
     """
 
     def __init__(self, checkpoint: Checkpoint, network: Encoder, patching: Patching) -> None:
+        allow_gamma(network)
         super().__init__(checkpoint, network)
         self._patching, self._preprocessor = patching, Preprocessor(self._source, patching)
 
@@ -56,18 +58,20 @@ class ImageClassifier(Classifier):
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
-        exact: LRPConfig | None = None,
+        gamma: float = 0.25,
     ) -> ImageExplanation:
         """How much each patch of `image` adds to the score of a label.
 
         `target` and `contrast` are label names in any letter case, or indices. The target is by default the predicted
-        label. The other options are those of `LanguageModel.explain`.
+        label. `gamma` is how much linear layers favour the terms that have their output's sign; 0 gives the epsilon
+        rule, as for text, whose maps of pictures are mostly noise. The other options are those of
+        `LanguageModel.explain`.
         """
         asked = self._label("target", target), self._label("contrast", contrast)
-        config = rule_config(self._network, attention, exact, recompute)
+        config = LRPConfig(attention=attention, rule="gamma" if gamma else "epsilon", gamma=gamma)
         pixels, picture = self._preprocessor(open_picture(image))
         patches = self._patching.cut(self._network.backend, self._on_device(pixels[None]))
-        (chosen,), trace, _ = self._trace(patches, [asked], score, config, exact=exact is not None, recompute=recompute)
+        (chosen,), trace, _ = self._trace(patches, [asked], score, config, exact=False, recompute=recompute)
 
         grid = trace.inputs.shape[1:]
         found = located(_by_patch(trace), None, 0, np.arange(trace.inputs.size), chosen.value)
@@ -85,6 +89,7 @@ class ImageClassifier(Classifier):
             prediction=self.labels[chosen.prediction_id],
             prediction_id=chosen.prediction_id,
             attention=config.attention,
+            gamma=config.gamma,
             layer_relevance=found["layer_relevance"].reshape(-1, *grid),
             picture=picture,
             **{name: found[name] for name in ("score", "account", "head_relevance", "head_counts")},

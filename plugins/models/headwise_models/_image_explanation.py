@@ -20,6 +20,7 @@ class ImageExplanation:
         patch_size, input_size: (height, width) in pixels, of a patch and of what the model was given.
         layer_relevance: the relevance on each block's output, (layers, rows, cols). A merged token's is spread evenly
             over its patches, and a class token's is left out.
+        gamma: that of the linear layers' rule.
         account: its `tokens` is what reached the patches.
         picture: the part of the picture that the model saw, in its own proportions, (height, width, 3).
     """
@@ -38,6 +39,7 @@ class ImageExplanation:
     prediction: str
     prediction_id: int
     attention: str
+    gamma: float
     account: Account
     layer_relevance: Floats = field(repr=False)
     head_relevance: Floats = field(repr=False)
