@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -24,9 +25,9 @@ def _ids(length: int) -> list[int]:
 
 
 def _folder() -> str:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return str(snapshot_download(MODEL, local_files_only=True))
+    return str(Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent)
 
 
 def explain(device: str, length: int, recompute: bool = False) -> Work:
