@@ -5,10 +5,16 @@ The public interface is what this module exports. Any name that starts with an u
 
 from headwise_models._answer import AnswerExplanation
 from headwise_models._checkpoint import Checkpoint, Family
+from headwise_models._datasets.running import DatasetSummary, explain_dataset
 from headwise_models._errors import CheckpointError, ModelNotFoundError, NumericError, PromptError
+from headwise_models._evaluation.deletion import evaluate
+from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._explanation import Account, Explanation
+from headwise_models._image_classifier import ImageClassifier
+from headwise_models._image_explanation import ImageExplanation
 from headwise_models._language_model import Generation, LanguageModel, NewToken
 from headwise_models._load import load
+from headwise_models._text_classifier import TextClassifier
 from headwise_models._tokenizer import Tokenizer
 
 __all__ = [
@@ -16,14 +22,22 @@ __all__ = [
     "AnswerExplanation",
     "Checkpoint",
     "CheckpointError",
+    "DatasetSummary",
+    "Estimate",
+    "Evaluation",
     "Explanation",
     "Family",
     "Generation",
+    "ImageClassifier",
+    "ImageExplanation",
     "LanguageModel",
     "ModelNotFoundError",
     "NewToken",
     "NumericError",
     "PromptError",
+    "TextClassifier",
     "Tokenizer",
+    "evaluate",
+    "explain_dataset",
     "load",
 ]

@@ -78,9 +78,7 @@ class Evidence:
 
     def top_heads(self, count: int = 5) -> list[tuple[int, int, float]]:
         """(layer, head, relevance) of the heads that add most to the score, or take most from it."""
-        rows = zip(self.head_relevance.tolist(), self.head_counts, strict=True)
-        heads = [(layer, head, row[head]) for layer, (row, size) in enumerate(rows) for head in range(size)]
-        return sorted(heads, key=lambda entry: -abs(entry[2]))[: whole_number("count", count)]
+        return ranked_heads(self.head_relevance, self.head_counts)[: whole_number("count", count)]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain Python values, with the version of this format. `explain --json` prints it."""
@@ -127,6 +125,12 @@ class Explanation(Evidence):
     contrast_id: int | None
     prediction: str
     prediction_id: int
+
+
+def ranked_heads(head_relevance: Floats, head_counts: Sequence[int]) -> list[tuple[int, int, float]]:
+    rows = zip(head_relevance.tolist(), head_counts, strict=True)
+    heads = [(layer, head, row[head]) for layer, (row, size) in enumerate(rows) for head in range(size)]
+    return sorted(heads, key=lambda entry: -abs(entry[2]))
 
 
 def _plain(value: Any) -> Any:

@@ -27,6 +27,11 @@ def word_starts(tokens: Sequence[str]) -> list[int]:
     return [0, *(start for start, (before, text) in neighbours if not _same_word(before, text))]
 
 
+def splits_a_word(before: str, after: str) -> bool:
+    """Whether two texts meet in the middle of a word."""
+    return _spells(before[-1]) and _spells(after[0])
+
+
 def joined(tokens: Sequence[str], starts: Sequence[int]) -> list[str]:
     return ["".join(tokens[start:end]) for start, end in pairwise([*starts, len(tokens)])]
 
@@ -40,7 +45,7 @@ def _same_word(before: str, text: str) -> bool:
     if before in ("", " "):
         return not text[0].isspace()
     rest = text[1:] if text[0] in _APOSTROPHES else text
-    return bool(rest) and _spells(before[-1]) and _spells(rest[0])
+    return bool(rest) and splits_a_word(before, rest)
 
 
 def _spells(character: str) -> bool:

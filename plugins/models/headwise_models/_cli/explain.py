@@ -1,11 +1,14 @@
 """`headwise explain`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from headwise import ConfigError
 from headwise._cli.output import print_json
 from headwise._lrp import ATTENTION_RULES
+from headwise_models._cli.dataset import dataset_options, run_dataset
 from headwise_models._cli.options import (
     chat_options,
     check_outputs,
@@ -17,12 +20,16 @@ from headwise_models._cli.options import (
     read_prompt,
     refuse,
 )
-from headwise_models._cli.terminal import print_explanation
+from headwise_models._cli.terminal import print_explanation, print_image_explanation
+from headwise_models._image_classifier import ImageClassifier
+from headwise_models._images import open_picture
+from headwise_models._language_model import LanguageModel
 from headwise_models._load import load
 from headwise_models._scores import SCORES
-from headwise_models._words import word_starts
+from headwise_models._words import splits_a_word
 
-_TABLES = ("words", "account", "layers", "heads")
+_METHOD = ("target", "contrast", "score", "attention", "recompute")
+_FOR_LANGUAGE_MODELS = ("chat", "system", "answer", "generate", "span")
 
 
 @click.command("explain")
@@ -30,6 +37,7 @@ _TABLES = ("words", "account", "layers", "heads")
 @click.argument("text", required=False)
 @ids_option
 @chat_options
+@click.option("--image", metavar="FILE", help="A picture to explain in place of TEXT, for an image classifier.")
 @click.option("--target", help="The token or label to explain, such as ' Paris'.  [default: the predicted one]")
 @click.option("--contrast", help="Explain the target's logit minus this one's.")
 @click.option("--answer", help="Explain this whole continuation, such as ' Paris, of course'.")
@@ -43,6 +51,7 @@ _TABLES = ("words", "account", "layers", "heads")
     help="The logit minus the mean logit, or the raw logit.",
 )
 @click.option("--attention", type=click.Choice(ATTENTION_RULES), default="attnlrp", show_default=True, help="The rule.")
+@click.option("--gamma", type=click.FloatRange(0), help="For --image: how much linear layers favour positive evidence.")
 @click.option("--recompute", is_flag=True, help="Save memory by running each block twice.")
 @click.option("--words", is_flag=True, help="Show whole words in place of tokens.")
 @click.option("--account", is_flag=True, help="Show how much of the score reached the tokens, and what took the rest.")
@@ -51,6 +60,7 @@ _TABLES = ("words", "account", "layers", "heads")
 @click.option("--attention-maps", is_flag=True, help="Also find where each head looks.")
 @click.option("--html", metavar="FILE", help="Write an interactive page that works offline.")
 @click.option("--png", metavar="FILE", help="Write a picture.")
+@dataset_options
 def explain_command(**given: Any) -> None:
     """Show which tokens of TEXT caused MODEL's next token, its whole answer, or its label.
 
@@ -60,46 +70,92 @@ def explain_command(**given: Any) -> None:
     Examples:
       headwise explain distilbert/distilgpt2 "The Eiffel Tower is in" --heads
       headwise explain distilbert/distilgpt2 "Once upon a" --generate 8 --html page.html
+      headwise explain distilbert/distilgpt2 --input in.csv --output out.jsonl
+      headwise explain google/vit-base-patch16-224 --image cat.jpg --png why.png
     """
     _check_combinations(given)
-    check_outputs({"--html": given["html"], "--png": given["png"]})
-    evidence = _explain_text(given)
-    if given["as_json"]:
-        print_json(evidence.to_dict())
+    if given["dataset"] is not None:
+        _explain_dataset(given)
+        return
+    check_outputs({"--html": given["html"], "--png": given["png"]}, {"--image": given["image"]})
+    if given["image"] is None:
+        _explain_text(given)
     else:
-        print_explanation(evidence, [name for name in _TABLES if given[name]])
-    if given["html"] is not None:
-        evidence.save_html(given["html"])
-    if given["png"] is not None:
-        evidence.save_png(given["png"], words=given["words"])
+        _explain_image(given)
+
+
+def _check_combinations(given: dict[str, Any]) -> None:
+    if given["dataset"] is not None:
+        refuse("is for one prompt, and does not go with --input", "text", "image", "system", "html", "png")
+    if given["image"] is None:
+        refuse("needs --image", "gamma")
+    else:
+        refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", *_FOR_LANGUAGE_MODELS)
+        refuse("does not go with --image; --png draws the picture", "html")
+    if given["ids"]:
+        refuse("needs a text, and does not go with --ids", "chat")
+    if given["answer"] is not None:
+        refuse("does not go with --answer, which gives the answer itself", "generate")
+    if _is_answer(given):
+        refuse("is for one token, and does not go with --answer or --generate", "target", "contrast")
+    elif not (given["dataset"] or {}).get("answer_column"):
+        refuse("needs --answer or --generate", "span")
 
 
 def _is_answer(given: dict[str, Any]) -> bool:
     return given["answer"] is not None or given["generate"] is not None
 
 
-def _check_combinations(given: dict[str, Any]) -> None:
-    if given["answer"] is not None:
-        refuse("does not go with --answer, which gives the answer itself", "generate")
-    if _is_answer(given):
-        refuse("is for one token, and does not go with --answer or --generate", "target", "contrast")
-    else:
-        refuse("needs --answer or --generate", "span")
+def _chosen(given: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Those of `names` that have a value, as the Python interface takes them."""
+    parsers = {"target": parse_id, "contrast": parse_id, "answer": parse_ids} if given["ids"] else {}
+    return {n: parsers[n](given[n]) if n in parsers else given[n] for n in names if given[n] is not None}
 
 
-def _explain_text(given: dict[str, Any]) -> Any:
-    ids, answer = given["ids"], given["answer"]
-    prompt = conversation(read_prompt(given["text"], ids), given["chat"], given["system"])
-    options = {name: given[name] for name in ("score", "attention", "recompute", "attention_maps")}
-    if not _is_answer(given):
-        options |= {k: parse_id(given[k]) if ids else given[k] for k in ("target", "contrast") if given[k] is not None}
-    elif answer is None:
-        options["max_new_tokens"] = given["generate"]
-    else:
-        options["answer"] = parse_ids(answer) if ids else answer
-        if isinstance(prompt, str) and answer and len(word_starts([prompt[-1], answer[0]])) == 1 and prompt[-1] != " ":
-            click.echo("Note: the answer has no leading space, so it goes on with the prompt's last word.", err=True)
+def _explain_dataset(given: dict[str, Any]) -> None:
+    options = _chosen(given, "as_json", "ids", "chat", "answer", "attention_maps", *_METHOD)
+    options |= {"max_new_tokens": given["generate"], "per_token": False if given["span"] else None}
+    run_dataset(given["model"], given["dataset"], device=given["device"], dtype=given["dtype"], **options)
+
+
+def _explain_image(given: dict[str, Any]) -> None:
+    picture = open_picture(given["image"])
     model = load(given["model"], device=given["device"], dtype=given["dtype"])
+    if not isinstance(model, ImageClassifier):
+        raise ConfigError(f"{model.name} reads text, so it takes TEXT and not --image")
+    explanation = model.explain(picture, **_chosen(given, "gamma", *_METHOD))
+    _print(explanation, given, print_image_explanation)
+    if given["png"] is not None:
+        explanation.save_png(given["png"])
+
+
+def _explain_text(given: dict[str, Any]) -> None:
+    prompt = conversation(read_prompt(given["text"], given["ids"]), given["chat"], given["system"])
+    options = _chosen(given, "answer", "attention_maps", *_METHOD)
+    model = load(given["model"], device=given["device"], dtype=given["dtype"])
+    if isinstance(model, ImageClassifier):
+        raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")
+    if not isinstance(model, LanguageModel):
+        refuse(f"needs a language model, and {model.name} is a classifier", *_FOR_LANGUAGE_MODELS)
+
+    if given["generate"] is not None:
+        options["max_new_tokens"] = given["generate"]
+    elif isinstance(prompt, str) and given["answer"] and splits_a_word(prompt, given["answer"]):
+        click.echo("Note: the answer has no leading space, so it goes on with the prompt's last word.", err=True)
     if _is_answer(given):
-        return model.explain_answer(prompt, per_token=not given["span"], **options)
-    return model.explain(prompt, **options)
+        evidence = model.explain_answer(prompt, per_token=not given["span"], **options)
+    else:
+        evidence = model.explain(prompt, **options)
+
+    _print(evidence, given, print_explanation)
+    if given["html"] is not None:
+        evidence.save_html(given["html"])
+    if given["png"] is not None:
+        evidence.save_png(given["png"], words=given["words"])
+
+
+def _print(explanation: Any, given: dict[str, Any], show: Callable[[Any, list[str]], None]) -> None:
+    if given["as_json"]:
+        print_json(explanation.to_dict())
+    else:
+        show(explanation, [name for name in ("words", "account", "layers", "heads") if given[name]])

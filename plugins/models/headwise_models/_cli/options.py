@@ -83,7 +83,7 @@ def conversation(prompt: str | list[int], chat: bool, system: str | None) -> Pro
     if not chat and system is None:
         return prompt
     if not isinstance(prompt, str):
-        raise ConfigError("--chat and --system need a text, and do not go with --ids")
+        raise ConfigError(f"{'--chat' if chat else '--system'} needs a text, and does not go with --ids")
     return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": prompt}]
 
 

@@ -1,6 +1,7 @@
 """An explanation as coloured text and tables."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import click
 import numpy as np
@@ -8,8 +9,12 @@ import numpy as np
 from headwise._cli.output import print_table, printable
 from headwise_models._answer import AnswerExplanation
 from headwise_models._attribution import Floats
-from headwise_models._explanation import Evidence, Explanation
-from headwise_models._report.view import Report, colour, largest, percent
+from headwise_models._explanation import Evidence, Explanation, ranked_heads
+from headwise_models._image_explanation import ImageExplanation
+from headwise_models._report.view import Report, account_line, colour, headline, largest, percent
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _MOST_ROWS = 12
 
@@ -24,7 +29,24 @@ def print_explanation(evidence: Evidence, extras: Collection[str] = ()) -> None:
     if "layers" in extras:
         _print_layers(report)
     if "heads" in extras or evidence.attention_maps is not None:
-        _print_heads(report)
+        _print_heads(evidence, report)
+
+
+def print_image_explanation(explanation: ImageExplanation, extras: Collection[str] = ()) -> None:
+    """`extras` may hold "account" and "heads"."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console, relevance = Console(soft_wrap=True), explanation.relevance
+    if console.color_system and not console.no_color and relevance.shape[1] <= console.width // 2:
+        for row in relevance / largest(relevance):
+            console.print(Text.assemble(*(("  ", _style(strength)) for strength in row)))
+        click.echo()
+    _print_summary(console, headline(explanation), account_line(explanation.account) * ("account" in extras))
+    places = [divmod(patch, relevance.shape[1]) for patch in _ranked(relevance.ravel())]
+    _print_ranking(("row", "column"), [(str(row), str(column), relevance[row, column]) for row, column in places])
+    if "heads" in extras:
+        _print_heads(explanation)
 
 
 def _print_text(report: Report, with_account: bool) -> None:
@@ -40,7 +62,14 @@ def _print_text(report: Report, with_account: bool) -> None:
         line.append(" -> ").append(printable(report.evidence.prediction), "bold")
     console = Console(soft_wrap=True)
     console.print(line)
-    console.print(Text(f"\n{view.summary}" + (f"\n{view.account}" if with_account else "")))
+    click.echo()
+    _print_summary(console, view.summary, view.account * with_account)
+
+
+def _print_summary(console: "Console", *lines: str) -> None:
+    from rich.text import Text
+
+    click.echo("\n".join(filter(None, lines)))
     if console.color_system and not console.no_color:
         console.print(Text.assemble((" for ", _style(1)), " ", (" against ", _style(-1))))
 
@@ -48,9 +77,12 @@ def _print_text(report: Report, with_account: bool) -> None:
 def _print_strongest(report: Report, noun: str) -> None:
     relevance = report.whole.relevance
     order = [piece for piece in _ranked(relevance) if report.starts[piece] < len(report.evidence.tokens)]
-    rows = [(str(report.starts[piece]), repr(report.texts[piece]), f"{relevance[piece]:+.4f}") for piece in order]
+    _print_ranking(("position", noun), [(str(report.starts[i]), repr(report.texts[i]), relevance[i]) for i in order])
+
+
+def _print_ranking(headings: tuple[str, str], rows: list[tuple[str, str, float]]) -> None:
     click.echo()
-    print_table(("position", noun, "relevance"), rows[:_MOST_ROWS])
+    print_table((*headings, "relevance"), ((first, second, f"{v:+.4f}") for first, second, v in rows[:_MOST_ROWS]))
     if len(rows) > _MOST_ROWS:
         click.echo(f"and {len(rows) - _MOST_ROWS} weaker ones; --json lists them all")
 
@@ -74,11 +106,11 @@ def _print_layers(report: Report) -> None:
     print_table(("layer", "relevance", "strongest places"), rows)
 
 
-def _print_heads(report: Report) -> None:
-    attention, rows = report.attention(report.whole), []
-    for layer, head, relevance in report.evidence.top_heads(_MOST_ROWS):
+def _print_heads(e: Evidence | ImageExplanation, report: Report | None = None) -> None:
+    attention, rows = None if report is None else report.attention(report.whole), []
+    for layer, head, relevance in ranked_heads(e.head_relevance, e.head_counts)[:_MOST_ROWS]:
         rows.append([str(layer), str(head), f"{relevance:+.4f}"])
-        if attention is not None:
+        if report is not None and attention is not None:
             weights = attention[layer]
             rows[-1].append("(recurrent)" if weights is None else _leaders(report, weights[head], ".0%"))
     click.echo()

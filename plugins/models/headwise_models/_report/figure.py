@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
@@ -41,7 +42,7 @@ class _Lettering:
                 stacklevel=4,
             )
         self._escapes = {ord(character): f"<U+{ord(character):04X}>" for character in missing}
-        self._renderer = RendererAgg(1, 1, _DPI)
+        self._renderer: RendererBase = RendererAgg(1, 1, _DPI)  # type: ignore[no-untyped-call]
 
     def shown(self, text: str) -> str:
         return printable(text.replace("\n", "↵")).translate(self._escapes)
@@ -155,7 +156,8 @@ def _strongest(values: Floats) -> Floats:
 
 class _Sheet:
     def __init__(self, height: float, lettering: _Lettering) -> None:
-        self.figure = Figure((_WIDTH, height), dpi=_DPI, facecolor="white", layout="none")
+        self.figure = Figure((_WIDTH, height), dpi=_DPI, facecolor="white")
+        self.figure.set_layout_engine("none")
         self._height, self._lettering = height, lettering
 
     def write(self, x: float, y: float, text: str, size: float, color: str = "black", **options: Any) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 from headwise_models._answer import AnswerExplanation, stacked
 from headwise_models._attribution import Floats
 from headwise_models._explanation import Account, Evidence, Explanation
+from headwise_models._image_explanation import ImageExplanation
 from headwise_models._words import character_starts, joined, word_starts
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
-RULES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
+_SCORE_NAMES = {"centered": "centered logit", "logit": "logit"}
+_RULES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
 
 
 def colour(strength: float) -> tuple[int, ...]:
@@ -63,9 +65,7 @@ class Report:
             summary = f"answer of {count} token{'s' * (count > 1)}: {_odds(e, e.probabilities, e.score)}"
         else:
             assert isinstance(e, Explanation)
-            role = "prediction" if e.target_id == e.prediction_id else "target"
-            summary = f"{role} {e.target!r}: {_odds(e, np.array([e.probability]), e.score)}"
-            asking = len(e.tokens) - 1 if e.target_kind == "token" else 0
+            summary, asking = headline(e), len(e.tokens) - 1 if e.target_kind == "token" else 0
         return self._view(summary, [e], len(self.starts), asking)
 
     @cached_property
@@ -85,7 +85,7 @@ class Report:
 
     @property
     def caption(self) -> str:
-        return f"{self.evidence.model}, {RULES[self.evidence.attention]}"
+        return f"{self.evidence.model}, {_RULES[self.evidence.attention]}"
 
     def attention(self, view: View) -> list[Floats | None] | None:
         """For each layer that has maps, how much each head looked at each piece as it predicted, (heads, P)."""
@@ -102,7 +102,7 @@ class Report:
         shares = {name: sum(vars(part.account)[name] for part in parts) for name in vars(parts[0].account)}
         return View(
             summary,
-            _account(Account(**shares)),
+            account_line(Account(**shares)),
             self._by_piece([part.relevance for part in parts]),
             self._by_piece([part.layer_relevance for part in parts]),
             np.sum([part.head_relevance for part in parts], axis=0),
@@ -111,18 +111,22 @@ class Report:
         )
 
 
-def _odds(e: Evidence, probabilities: Floats, score: float) -> str:
-    names = {"centered": "centered logit", "logit": "logit"}
-    name = f"logit minus that of {e.contrast!r}" if isinstance(e, Explanation) and e.contrast is not None else None
-    total = "total " * (len(probabilities) > 1)
-    return f"probability {percent(float(probabilities.prod()))}, {total}{name or names[e.score_kind]} {score:.3f}"
+def headline(e: Explanation | ImageExplanation) -> str:
+    role = "prediction" if e.target_id == e.prediction_id else "target"
+    name = _SCORE_NAMES[e.score_kind] if e.contrast is None else f"logit minus that of {e.contrast!r}"
+    return f"{role} {e.target!r}: probability {percent(e.probability)}, {name} {e.score:.3f}"
+
+
+def _odds(e: AnswerExplanation, probabilities: Floats, score: float) -> str:
+    name = "total " * (len(probabilities) > 1) + _SCORE_NAMES[e.score_kind]
+    return f"probability {percent(float(probabilities.prod()))}, {name} {score:.3f}"
 
 
 def percent(probability: float) -> str:
     return f"{probability:.1%}" if probability >= 0.0005 else f"{probability:.1e}"
 
 
-def _account(account: Account) -> str:
+def account_line(account: Account) -> str:
     shares = vars(account)
     terms = [f"{value:.3f} {name}" for name, value in shares.items() if name == "tokens" or abs(value) >= 0.0005]
     return f"score {sum(shares.values()):.3f} = {' + '.join(terms).replace('+ -', '- ')}"
