@@ -42,6 +42,8 @@ def devices() -> list[DeviceRecord]:
             records.append(DeviceRecord(name, True, None, plugin_version, _create(name, "").dtypes))
         except _UnavailableError as error:
             records.append(DeviceRecord(name, False, str(error), plugin_version))
+        if name in plugins.backends and name in plugins.problems:  # another plugin's problem, or another hook's
+            records.append(DeviceRecord(f"{name} (plugin)", False, plugins.problems[name]))
     return records
 
 
@@ -68,7 +70,10 @@ def backend_of(array: object) -> Backend | None:
     if not hasattr(array, "shape") or isinstance(array, np.generic):
         return None
     for name, info in list(registry().backends.items()):
-        if info.locate is not None and (option := info.locate(array)) is not None:
+        option = None
+        with suppress(Exception):  # one plugin's fault must not hide the arrays of the others
+            option = None if info.locate is None else info.locate(array)
+        if option is not None:
             return get_backend(f"{name}:{option}")
     for name, info in list(registry().backends.items()):
         with suppress(_UnavailableError):
@@ -105,18 +110,30 @@ def _create(name: str, option: str) -> Backend:
         if name in _BUNDLED:
             raise _UnavailableError(f"its plugin is not installed{_install_hint(name)}")
         known = ", ".join(dict.fromkeys([*_BUNDLED, *plugins.backends, *RESERVED_NAMES]))
-        raise _UnavailableError(f"the name is unknown; expected one of {known}")
+        broken = [each for each in plugins.problems if each not in plugins.backends]
+        hint = f"; `headwise devices` says what is wrong with {', '.join(broken)}" if broken else ""
+        raise _UnavailableError(f"the name is unknown; expected one of {known}{hint}")
     if (name, option) not in _created:
         try:
             backend = plugins.backends[name].create(option)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             hint = _install_hint(name) if isinstance(error, ImportError) and name in _BUNDLED else ""
             raise _UnavailableError(_reason(error) + hint) from error
-        if not isinstance(backend, Backend):
-            raise _UnavailableError(f"its plugin must create a headwise.backend.Backend, got {backend!r}")
+        _check_created(name, backend)
         same = (each for (owner, _), each in list(_created.items()) if owner == name and each.name == backend.name)
         _created[name, option] = next(same, backend)  # two spellings of a device give one backend
     return _created[name, option]
+
+
+def _check_created(name: str, backend: object) -> None:
+    kind = type(backend).__name__
+    if not isinstance(backend, Backend):
+        got = f"the class {backend.__name__}" if isinstance(backend, type) else f"a {kind}"
+        raise _UnavailableError(f"its plugin must create an instance of headwise.backend.Backend, got {got}")
+    if missing := [attribute for attribute in ("name", "xp") if not hasattr(backend, attribute)]:
+        raise _UnavailableError(f"{kind} must set the attribute {missing[0]!r}")
+    if str(backend.name).lower().partition(":")[0] != name:  # or `device=module.device` would lead elsewhere
+        raise _UnavailableError(f"{kind}.name must be {name!r} or start with '{name}:', got {backend.name!r}")
 
 
 def _best_gpu(kind: str, index: int) -> Backend:
@@ -143,7 +160,7 @@ def _fastest() -> Backend:
     return _REFERENCE
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     return str(error) if isinstance(error, HeadwiseError | _UnavailableError) else describe(error)
 
 

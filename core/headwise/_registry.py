@@ -1,7 +1,9 @@
 """Finds plugins, one at a time, so that a broken one costs only itself."""
 
+import re
 import threading
-from importlib.metadata import entry_points
+from collections import deque
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
@@ -10,10 +12,15 @@ from headwise._errors import ConfigError
 from headwise.plugins import CONTRACT_VERSION, BackendInfo, _Hooks
 
 RESERVED_NAMES = ("reference", "cpu", "cuda", "hip", "rocm", "auto")
+_HOOKS = tuple(name for name in vars(_Hooks) if name.startswith("headwise_"))
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+class _NoHooksError(ConfigError):
+    """A plugin has none of our hooks, or not yet."""
 
 
 class Registry:
@@ -25,60 +32,102 @@ class Registry:
     def __init__(self) -> None:
         self.backends: dict[str, BackendInfo] = {}
         self.problems: dict[str, str] = {}
-        self._providers: dict[str, str] = {}
+        self._claims: dict[str, list[tuple[BackendInfo, str]]] = {}
+        self._sources: dict[int, tuple[str, str]] = {}  # by the plugin's id: its short name, and where it came from
+        self._waiting: deque[EntryPoint] = deque()
+        self._unfinished: list[tuple[EntryPoint, object]] = []
         self._manager = pluggy.PluginManager("headwise")
         self._manager.add_hookspecs(_Hooks)
 
     def load_entry_points(self) -> None:
-        for entry in entry_points(group="headwise"):
+        self._waiting += entry_points(group="headwise")
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Load what is waiting. A plugin may call into headwise while it is imported, and then finds all the others."""
+        for pair in [pair for pair in self._unfinished if not _is_being_imported(pair[1])]:
+            self._unfinished.remove(pair)
+            self._waiting.append(pair[0])
+        while self._waiting:
+            entry, plugin = self._waiting.popleft(), None
             provider = f"{entry.dist.name} ({entry.value})" if entry.dist else entry.value
             try:
-                self.add(entry.load(), provider)
+                plugin = entry.load()
+                self.add(plugin, provider, entry.name)
             except (Exception, SystemExit) as error:
-                self.problems[entry.name.lower()] = f"the plugin {provider} failed to load: {describe(error)}"
+                if isinstance(error, _NoHooksError) and _is_being_imported(plugin):
+                    self._unfinished.append((entry, plugin))  # its own import led here, before it defined its hooks
+                else:
+                    self._report(entry.name, f"the plugin {provider} failed to load: {describe(error)}")
 
-    def add(self, plugin: object, provider: str) -> None:
+    def add(self, plugin: object, provider: str, name: str | None = None) -> None:
         if self._manager.is_registered(plugin):
             return
-        self._manager.register(plugin, name=f"{provider}#{id(plugin)}")
+        key = f"{provider}#{id(plugin)}"
         try:
-            infos = self._call("headwise_backends", plugin)
-            if not all(isinstance(info, BackendInfo) for info in infos):
-                raise ConfigError(f"headwise_backends must return BackendInfo records, got {infos!r}")
+            self._manager.register(plugin, name=key)
+            if not any(self._implementations(hook, plugin) for hook in _HOOKS):
+                raise _NoHooksError(
+                    f"a plugin needs a function that is marked with @hookimpl and named one of {', '.join(_HOOKS)}"
+                )
+            infos = self._call("headwise_backends", plugin, BackendInfo)
         except BaseException:
-            self._manager.unregister(plugin)
+            self._manager.unregister(name=key)
             raise
+        self._sources[id(plugin)] = (name or provider, provider)
         for info in infos:
             self._add_backend(info, provider)
 
-    def collect(self, hook: str) -> list[Any]:
-        """Everything that the plugins return from `hook`, in the order in which they were registered."""
+    def collect(self, hook: str, kind: type = object) -> list[Any]:
+        """Everything that the plugins return from `hook`, in the order in which they were registered.
+
+        A plugin whose hook raises, or returns anything but instances of `kind`, is left out and reported.
+        """
         found = []
-        for name, plugin in self._manager.list_name_plugin():
+        for _, plugin in self._manager.list_name_plugin():
             try:
-                found += self._call(hook, plugin)
-            except Exception as error:
-                self.problems[name.partition(" ")[0]] = f"its hook {hook} failed: {describe(error)}"
+                found += self._call(hook, plugin, kind)
+            except (Exception, SystemExit) as error:
+                name, provider = self._sources[id(plugin)]
+                self._report(name, f"the hook {hook} of the plugin {provider} failed: {describe(error)}")
         return found
 
-    def _call(self, hook: str, plugin: object) -> list[Any]:
-        implementations = getattr(self._manager.hook, hook).get_hookimpls()
-        return [item for each in implementations if each.plugin is plugin for item in each.function() or ()]
+    def _implementations(self, hook: str, plugin: object) -> list[pluggy.HookImpl]:
+        return [each for each in getattr(self._manager.hook, hook).get_hookimpls() if each.plugin is plugin]
+
+    def _call(self, hook: str, plugin: object, kind: type) -> list[Any]:
+        results: list[Any] = [each.function() or () for each in self._implementations(hook, plugin)]
+        items = [item for result in results for item in result]
+        if wrong := [item for item in items if not isinstance(item, kind)]:
+            raise ConfigError(f"{hook} must return a list of {kind.__name__}, got {wrong[0]!r} in it")
+        return items
 
     def _add_backend(self, info: BackendInfo, provider: str) -> None:
-        name = info.name.lower()
-        if name in RESERVED_NAMES or ":" in name:
-            self.problems[f"{name} from {provider}"] = f"the name {name!r} is reserved or holds a colon"
+        name = str(info.name).lower()
+        if name in RESERVED_NAMES or not re.fullmatch(r"[^:\s]+", name):
+            reason = f"a backend's name must be one word with no colon, and none of {', '.join(RESERVED_NAMES)}"
+            self._report(f"{name} from {provider}", reason)
         elif info.contract not in range(1, CONTRACT_VERSION + 1):
-            self.problems[name] = (
-                f"{provider} was written for backend contract version {info.contract}, and this headwise supports "
-                f"versions up to {CONTRACT_VERSION}; upgrade headwise or install a matching plugin"
+            self._report(
+                name,
+                f"{provider} was written for backend contract version {info.contract!r}, and this headwise supports "
+                f"versions up to {CONTRACT_VERSION}; upgrade headwise or install a matching plugin",
             )
-        elif name not in self._providers:
-            self.backends[name], self._providers[name] = info, provider
-        elif self.backends.get(name) != info:
-            self.backends.pop(name, None)
-            self.problems[name] = f"both {self._providers[name]} and {provider} claim this name; uninstall one"
+        elif all(info != other for other, _ in self._claims.setdefault(name, [])):
+            self._claims[name].append((info, provider))
+            self.backends[name] = info
+            if len(claims := self._claims[name]) > 1:
+                del self.backends[name]
+                self.problems[name] = f"{' and '.join(by for _, by in claims)} each claim this name; keep only one"
+
+    def _report(self, name: str, problem: str) -> None:
+        earlier = self.problems.get(name.lower(), "")
+        if problem not in earlier:
+            self.problems[name.lower()] = f"{earlier}; {problem}" if earlier else problem
+
+
+def _is_being_imported(plugin: object) -> bool:
+    return bool(getattr(getattr(plugin, "__spec__", None), "_initializing", False))
 
 
 _lock = threading.RLock()
@@ -91,6 +140,7 @@ def registry() -> Registry:
         if _registry is None:
             _registry = Registry()  # set first: a plugin may call back into headwise while it is imported
             _registry.load_entry_points()
+        _registry.catch_up()
         return _registry
 
 
