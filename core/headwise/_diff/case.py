@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -19,7 +18,6 @@ from headwise._registry import registry
 
 # With the bias in it, a denominator is the stage's own output, of which the arriving relevance is a multiple.
 STABLE_CONFIG = LRPConfig(bias_in_denominator=True)
-_NOT_SETTINGS = ("seed", "init", "device", "dtype", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Case:
         facts |= {f"config.{name}": value for name, value in asdict(self.config).items()}
         for name, part in self.module.named_modules():
             facts |= {f"{name}.{key}".lstrip("."): value for key, value in _settings(part).items()}
-        plain: dict[str, Any] = json.loads(json.dumps(facts, default=lambda value: type(value).__name__))
+        plain: dict[str, Any] = json.loads(json.dumps(facts, skipkeys=True, default=lambda value: type(value).__name__))
         return plain
 
 
@@ -89,14 +87,5 @@ def _digest(arrays: Iterable[NDArray[Any]]) -> str:
 
 
 def _settings(module: Module) -> dict[str, Any]:
-    """The plain attributes of a module, and the mappings that it was built from, such as RoPE's scaling."""
-    settings: dict[str, Any] = {}
-    with suppress(TypeError):  # a subclass may have been built in some other way
-        bound = inspect.signature(type(module).__init__).bind(module, *module._arguments[0], **module._arguments[1])
-        bound.apply_defaults()
-        given = {key: value for key, value in bound.arguments.items() if key not in vars(module)}
-        settings = {key: value for key, value in given.items() if value is None or isinstance(value, dict)}
-    settings |= {
-        key: value for key, value in vars(module).items() if isinstance(value, int | float | str | tuple | None)
-    }
-    return {key: value for key, value in settings.items() if not key.startswith("_") and key not in _NOT_SETTINGS}
+    public = {key: value for key, value in vars(module).items() if not key.startswith("_") and key != "use_cache"}
+    return {key: value for key, value in public.items() if isinstance(value, int | float | str | tuple | dict | None)}

@@ -57,7 +57,8 @@ def _errors(pairs: dict[str, tuple[NDArray[Any], NDArray[Any]]]) -> dict[str, fl
     scales = {name: max(map(scale_of, pair)) for name, pair in pairs.items()}  # of both, so that order does not matter
 
     def error(name: str, one: NDArray[Any], other: NDArray[Any]) -> float:
-        largest = max(scale for each, scale in scales.items() if _kind(each) == _kind(name))
+        # A bias's gradient is a sum of the arriving signal, so it is akin to the input's, however small x is.
+        largest = max(s for each, s in scales.items() if _kind(each) == _kind(name) or name == "bias" + PARAMETER)
         return discrepancy(one, other, max(scales[name], _LEAST_SHARE * largest)).error
 
     return {name: error(name, one, other) for name, (one, other) in pairs.items() if one.shape == other.shape}
@@ -82,6 +83,7 @@ class Comparison:
         alone, fed = _Meter(recording, feeds=False), _Meter(recording, feeds=True)
         run_alone(alone)
         run_fed(fed)
+        self._check_stages(fed)
         self._add(case, recording, alone, fed, fed.worst)
 
     def add_recorded(self, case: str, recording: Recording, other: Recording, replays: Sequence[Runner]) -> None:
@@ -94,6 +96,8 @@ class Comparison:
         for replay, meter in zip(replays, meters, strict=False):
             replay(meter)
             self._check_stages(meter)
+        if not replays:
+            self._check_stages(between)
 
         def isolate(pass_name: str, stage: str) -> _Worst | None:
             """A stage is to blame as far as the recordings differ in it, and one of them is off by itself."""
@@ -110,7 +114,6 @@ class Comparison:
         return Diff(*self._sides, tuple(self._stages), tuple(dict.fromkeys(self._failures)), tuple(self._notes))
 
     def _add(self, case: str, recording: Recording, alone: _Meter, fed: _Meter, isolate: _Lookup | None) -> None:
-        self._check_stages(fed)
         outcomes = (recording, alone, fed)
         self._failures += [line for each in outcomes for line in each.failure_lines(case, self.passes)]
         skipped = {name: why for each in outcomes for name, why in each.skipped.items() if name in self.passes}

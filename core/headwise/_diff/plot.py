@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -47,7 +48,7 @@ def save_plot(diff: Diff, path: PathLike) -> None:
         frameon=False,
         title="Stages in the order in which they ran. An error of 0 is on the lower edge, and infinity on the upper.",
     )
-    figure.suptitle(str(diff).replace(": ", ":\n", 1), parse_math=False, wrap=True)
+    figure.suptitle(textwrap.fill(str(diff), 110), parse_math=False)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=110, format=Path(path).suffix[1:].lower())
 

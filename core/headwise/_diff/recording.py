@@ -42,7 +42,8 @@ class Recording(Outcome):
     facts: dict[str, Any] = field(default_factory=dict)
 
     def hear(self, pass_name: str, stage: str, parts: Parts) -> Parts:
-        self.stages.setdefault((pass_name, stage), {}).update({name: np.array(part) for name, part in parts.items()})
+        copies = {name: np.array(part, order="C") for name, part in parts.items()}
+        self.stages.setdefault((pass_name, stage), {}).update(copies)
         return {}
 
 

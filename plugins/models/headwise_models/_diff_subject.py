@@ -5,13 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from headwise import Cache, ConfigError, Module
+from headwise import Cache, Module
 from headwise._ops.layout import last_tokens
 from headwise._tape import Tape, Value
 from headwise.backend import Array
 from headwise_models._decoder import Decoder
+from headwise_models._encoder import Encoder
+from headwise_models._errors import PromptError
+from headwise_models._image_classifier import ImageClassifier
 from headwise_models._language_model import LanguageModel
 from headwise_models._load import load
+from headwise_models._text_classifier import TextClassifier
+
+
+class _Labels(Module):
+    """From embeddings or patches to a classifier's logits."""
+
+    def __init__(self, network: Encoder) -> None:
+        super().__init__(device=network.backend, dtype=network.dtype)
+        self.network = network
+
+    def _wire(self, tape: Tape, x: Value) -> Value:
+        return tape.run("head", self.network.head, tape.run("", self.network, x))
 
 
 class _NextToken(Module):
@@ -32,8 +47,13 @@ class _NextToken(Module):
 def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
     """A model that is given by name is loaded on the host in float32. The diff copies it to each side."""
     model = load(subject, device="reference") if isinstance(subject, str | os.PathLike) else subject
-    if not isinstance(model, LanguageModel):
+    if isinstance(model, ImageClassifier):
+        if isinstance(given, str) and not os.path.exists(given):
+            raise PromptError(f"{model.name} takes an image, and no file has the name {given[:200]!r}")
+        return _Labels(model._network), model._patching.cut(model._network.backend, model.preprocess(given))
+    if not isinstance(model, LanguageModel | TextClassifier):
         return None
     if isinstance(given, os.PathLike):
-        raise ConfigError(f"{model.name} takes text, not an image")
-    return _NextToken(model._network), model._network.embed(np.array([model._vocabulary.prompt(given).ids]))
+        raise PromptError(f"{model.name} takes text, not an image")
+    x = model._network.embed(np.array([model._vocabulary.prompt(given).ids]))
+    return _NextToken(model._network) if isinstance(model, LanguageModel) else _Labels(model._network), x
