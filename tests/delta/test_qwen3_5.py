@@ -195,8 +195,8 @@ def test_bfloat16_delta_layers_stay_near_float32(tmp_path):
     peer = save_text(tmp_path, layer_types=["linear_attention"] * 3).bfloat16()
     full, narrow = (load(tmp_path, device="torch", dtype=dtype) for dtype in ("float32", "bfloat16"))
     with torch.no_grad():
-        ours, theirs = (logits - full.logits(IDS) for logits in (narrow.logits(IDS), peer(torch.tensor(IDS)).logits))
-    assert ours.abs().mean() < 1.5 * theirs.abs().mean()
+        theirs, expected = peer(torch.tensor(IDS), use_cache=False).logits, full.logits(IDS)
+    assert (narrow.logits(IDS) - expected).abs().mean() < 1.5 * (theirs - expected).abs().mean()
     found, expected = (model.explain(IDS[0].tolist(), target=9).relevance for model in (narrow, full))
     assert np.corrcoef(found, expected)[0, 1] > 0.98
 

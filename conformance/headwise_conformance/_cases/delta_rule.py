@@ -1,0 +1,222 @@
+"""The gated delta rule: its function and its kernels."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import headwise as hw
+from headwise.backend import DeltaRuleCall
+from headwise_conformance._case import ALL, NARROW, WIDE, case
+from headwise_conformance._checks import against_oracle, against_reference, conserves, contract, finite_differences
+from headwise_conformance._oracle.delta_rule import DeltaRule, Shares
+from headwise_conformance._oracle.rules import Rule
+from headwise_conformance._subjects import Arrays, Function, Hosts, Kernel, Run, on_host
+from headwise_conformance._trial import Side, Trial
+
+Change = Callable[[Trial, Hosts], None]
+
+_OPERANDS = ("q", "k", "v", "log_alpha", "beta", "initial_state")
+_STATES = ("initial_state", "final_state")
+_ORDERS = {"decay_first": True, "decay_last": False}
+_SMALL = (2, 3, 5, 4)  # N, H, Dk, Dv
+
+
+def _draw(length: int, sizes: tuple[int, ...], change: Change | None, trial: Trial) -> Hosts:
+    """The first head forgets over hundreds of tokens, so that a state lost between chunks shows."""
+    batch, heads, key_width, width = sizes
+    k = trial.rng.normal(size=(batch, heads, length, key_width))
+    rates = np.geomspace(0.005, 1, heads)[:, None]
+    hosts = {
+        "q": trial.normal(*k.shape),
+        "k": trial.rounded(k / np.linalg.norm(k, axis=-1, keepdims=True)),
+        "v": trial.normal(batch, heads, length, width),
+        "log_alpha": trial.rounded(-rates * trial.uniform(batch, heads, length)),
+        "beta": trial.uniform(batch, heads, length),
+        "initial_state": trial.normal(batch, heads, key_width, width),
+    }
+    if change is not None:
+        change(trial, hosts)
+    return hosts
+
+
+def _function(name: str, length: int, change: Change | None = None, **options: Any) -> Function:
+    return Function(
+        f"delta_rule.{name}",
+        hw.functional.gated_delta_rule,
+        partial(_draw, length, _SMALL, change),
+        length,
+        wrt=("initial_state",),
+        outputs=("output", "final_state"),
+        wide=_STATES,
+        scale=0.7,
+        **options,
+    )
+
+
+def _start_kernel(decay_first: bool, side: Side, arrays: Arrays) -> Run:
+    backend, (q, k, v, log_alpha, beta, state) = side.backend, (arrays[name] for name in _OPERANDS)
+    call = DeltaRuleCall(q, k, v, log_alpha, beta, state, 0.7, decay_first)
+    output, final_state, saved = backend.delta_rule(call, True)
+
+    def reverse(hold_gates: bool, grads: Arrays, config: hw.LRPConfig | None = None) -> Arrays:
+        signals = backend.delta_rule_backward(grads["output"], grads["final_state"], call, saved, hold_gates)
+        return {name: signal for name, signal in zip(_OPERANDS, signals, strict=True) if signal is not None}
+
+    return Run({"output": output, "final_state": final_state}, partial(reverse, False), None, partial(reverse, True))
+
+
+def _kernel(order: str, length: int, sizes: tuple[int, ...] = (1, 2, 5, 4)) -> Kernel:
+    name, start = f"delta_rule.{order}.{length}.{'x'.join(map(str, sizes))}", partial(_start_kernel, _ORDERS[order])
+    return Kernel(name, partial(_draw, length, sizes, None), start, max(length, *sizes), wide=_STATES)
+
+
+# Against scalar loops and finite differences
+
+
+def _heads(decay_first: bool, arrays: dict[str, Any]) -> list[list[DeltaRule]]:
+    samples = zip(*(arrays[name] for name in _OPERANDS), strict=True)
+    return [[DeltaRule(*h, scale=0.7, decay_first=decay_first) for h in zip(*each, strict=True)] for each in samples]
+
+
+def _fields(samples: list[list[Any]], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: [[getattr(head, name) for head in sample] for sample in samples] for name in names}
+
+
+def _oracle_outputs(decay_first: bool, arrays: dict[str, Any]) -> dict[str, Any]:
+    return _fields(_heads(decay_first, arrays), ("output", "final_state"))
+
+
+def _oracle_relevance(decay_first: bool, arrays: dict[str, Any], arriving: Any, rule: Rule) -> dict[str, Any]:
+    samples = zip(_heads(decay_first, arrays), arriving["output"], arriving["final_state"], strict=True)
+    shares = [[head.relevance(r, s, rule) for head, r, s in zip(*each, strict=True)] for each in samples]
+    return _fields(shares, Shares._fields) | dict.fromkeys(("log_alpha", "beta"), np.zeros_like(arrays["beta"]))
+
+
+for _order, _first in _ORDERS.items():
+    _short = _function(_order, 7, decay_first=_first)
+    against_oracle(_short, partial(_oracle_outputs, _first), partial(_oracle_relevance, _first))
+    against_reference(_short)
+    finite_differences(_short)
+    finite_differences(_function(f"{_order}.3", 3, decay_first=_first), loss_on="final_state")
+    for _rule in ("attnlrp", "cplrp"):
+        conserves(_function(f"{_order}.70", 70, decay_first=_first), _rule)
+contract(_function("contract", 37))
+contract(_function("contract.1", 1), WIDE)
+
+# Both sides of every likely chunk size, and the widths of real models
+
+for _order in _ORDERS:
+    for _length in (1, 2, 7, 8, 9, 31, 33, 63, 64, 65):
+        against_reference(_kernel(_order, _length), ALL if _length in (1, 65) else ("float32",))
+    against_reference(_kernel(_order, 1, (2, 3, 128, 128)))
+    against_reference(_kernel(_order, 67, (1, 2, 128, 96)), WIDE)
+for _order, _length in zip([*_ORDERS] * 3, (511, 512, 513, 1025, 1024, 1023), strict=True):
+    against_reference(_kernel(_order, _length), ("float32",), relevance=_length in (513, 1025))
+against_reference(_kernel("decay_last", 257), ("float64", "bfloat16"))
+against_reference(_kernel("decay_first", 34, (1, 3, 160, 136)), ("float32",))
+
+
+# The ends of the gates' ranges
+
+
+def _filled(name: str, value: float, trial: Trial, hosts: Hosts) -> None:
+    hosts[name][...] = value
+
+
+def _mixed_ends(trial: Trial, hosts: Hosts) -> None:
+    """Sums that run past a huge `log a` have no digits left for the small ones after it."""
+    shape = hosts["beta"].shape
+    ends = trial.rounded(trial.rng.choice([-math.inf, -3e4, -100.0, 0.0], shape))
+    hosts["log_alpha"] = np.where(trial.rng.random(shape) < 0.2, ends, hosts["log_alpha"])
+    hosts["beta"] = np.where(trial.rng.random(shape) < 0.2, trial.rng.choice([0.0, 1.0], shape), hosts["beta"])
+
+
+def _one_key(trial: Trial, hosts: Hosts) -> None:
+    """The triangular system is then all ones, and the powers of that matrix are huge."""
+    hosts["k"][...] = np.eye(1, hosts["k"].shape[-1])
+    hosts["beta"][...], hosts["log_alpha"][...] = 0.9375, 0.0
+
+
+_EXTREMES: dict[str, Change] = {
+    "forgets_all": partial(_filled, "log_alpha", -math.inf),
+    "forgets_fast": partial(_filled, "log_alpha", -12.0),
+    "keeps_all": partial(_filled, "log_alpha", 0.0),
+    "never_writes": partial(_filled, "beta", 0.0),
+    "mixed_ends": _mixed_ends,
+    "one_key": _one_key,
+}
+for _order, _first in _ORDERS.items():
+    for _name, _change in _EXTREMES.items():
+        against_reference(_function(f"{_order}.{_name}", 70, _change, decay_first=_first), WIDE, group="extremes")
+
+
+def _rule_on(trial: Trial, arrays: Arrays, **options: Any) -> tuple[Any, Any]:
+    q, k, v, log_alpha, beta, state = (arrays[name] for name in _OPERANDS)
+    return hw.functional.gated_delta_rule(
+        q, k, v, log_alpha, beta, initial_state=state, device=trial.backend, **options
+    )
+
+
+def _tail(length: int, trial: Trial) -> None:
+    """Only the last token decays, and nothing is written."""
+    subject = _function("tail", length)
+    hosts = subject.draw(trial)
+    hosts["beta"][...], hosts["log_alpha"][...], hosts["initial_state"][...] = 0.0, 0.0, 1.0
+    hosts["log_alpha"][..., -1] = half = trial.rounded(math.log(0.5))
+    for decay_first in _ORDERS.values():
+        _, state = _rule_on(trial, subject.put(trial, hosts), decay_first=decay_first)
+        trial.close("final state", state, hosts["initial_state"] * np.exp(half))
+
+
+for _length in (1, 63, 64, 65):
+    case(f"forward/delta_rule.tail.{_length}", ALL, _length)(partial(_tail, _length))
+
+
+@case("cache/delta_rule/state_carries_over", ALL, 75)
+def _(trial: Trial) -> None:
+    subject = _function("parts", 75)
+    hosts = subject.draw(trial)
+    expected, parts = on_host(trial.reference, subject.run(trial.reference, hosts).outputs), []
+    state = trial.put(hosts["initial_state"], trial.wide)
+    for tokens in (slice(3), slice(3, 4), slice(4, 5), slice(5, 71), slice(71, 75)):
+        arrays = {name: trial.put(hosts[name][:, :, tokens]) for name in _OPERANDS[:5]}
+        output, state = _rule_on(trial, arrays | {"initial_state": state}, scale=0.7)
+        parts.append(trial.get(output))
+    trial.all_close("", {"output": np.concatenate(parts, axis=2), "final_state": state}, expected, "forward")
+
+
+@case("extremes/delta_rule/state_is_float32", NARROW, 9)
+def _(trial: Trial) -> None:
+    """A write of 1/2 onto 4,096 is lost in 16 bits. The gates are float32, as a model's are."""
+    for length in (1, 9):
+        ones, half = trial.put(np.ones((1, 1, length, 1))), np.full((1, 1, length), 2.0**-13)
+        arrays = {"q": ones, "k": ones, "v": trial.put(np.full((1, 1, length, 1), 8192.0))}
+        arrays |= {"log_alpha": trial.put(0 * half, "float32"), "beta": trial.put(half, "float32")}
+        _, state = _rule_on(trial, arrays | {"initial_state": trial.put([[[[4096.0]]]], "float32")})
+        gained = float(trial.get(state).item()) - 4096
+        trial.require(abs(gained - length / 2) < 0.1, f"{length} writes must add about {length / 2}, got {gained}")
+
+
+@case("extremes/delta_rule/nan_shows", ALL, 40)
+def _(trial: Trial) -> None:
+    subject = _function("nan", 40)
+    hosts = subject.draw(trial)
+    clean = on_host(trial.reference, subject.run(trial.reference, hosts).outputs)["output"]
+    for name in _OPERANDS[1:5]:
+        spoiled = hosts[name].copy()
+        spoiled[0, 0, 5] = np.nan
+        output = trial.get(subject.run(trial, hosts | {name: spoiled}).outputs["output"])
+        trial.require(np.isnan(output[0, 0, 5:]).all(), f"a NaN in {name} must show in every later output")
+        trial.close(f"with a NaN in {name}, the other sample's output", output[1], clean[1])
+
+
+@case("errors/delta_rule/shapes", WIDE)
+def _(trial: Trial) -> None:
+    subject = _function("shapes", 4)
+    hosts = subject.draw(trial)
+    for name in _OPERANDS[1:]:
+        with trial.raises(hw.ShapeError, f"a short {name}", name):
+            _rule_on(trial, subject.put(trial, hosts | {name: hosts[name][:, :, :-1]}))
