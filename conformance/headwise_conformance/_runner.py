@@ -111,7 +111,7 @@ def run_case(backend: hw.Backend, case: Case) -> Result:
     trial, started = Trial(backend, case.dtype, case.name), time.perf_counter()
     comparison: Comparison | None
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), backend.guard():  # cases call kernels directly too
             warnings.simplefilter("ignore", RuntimeWarning)  # cases feed in NaN and infinity on purpose
             case._check(trial)
         backend.synchronize()  # so that a fault on the device is charged to this case

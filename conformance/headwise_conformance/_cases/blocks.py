@@ -137,7 +137,7 @@ def _(trial: Trial) -> None:
     for scaling, speed in ((llama3, [1, 1, blend + (1 - blend) / 8, 1 / 8]), ({"type": "linear", "factor": 4}, 0.25)):
         angles = 1000 * plain * speed
         trial.close(f"output with {scaling}", turned(1000, **scaling), np.stack([np.cos(angles), np.sin(angles)], 1))
-    gains = ({}, 1 + 0.1 * math.log(16)), ({"mscale": 1, "mscale_all_dim": 1}, 1), ({"attention_factor": 1}, 1)
-    for keys, gain in gains:
+    for keys in ({}, {"mscale": 1, "mscale_all_dim": 1}, {"attention_factor": 1}):
+        gain = 1 if keys else 1 + 0.1 * math.log(16)
         found = turned(0, rope_type="yarn", factor=16, **original, **keys)
         trial.close(f"output of YaRN with {keys}", found, [[gain, 0]] * 4)

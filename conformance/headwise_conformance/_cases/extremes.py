@@ -61,7 +61,7 @@ def _(trial: Trial) -> None:
 @case("extremes/attention/huge_bias_on_a_whole_row", size=4)
 def _(trial: Trial) -> None:
     """Whether the row counts as hidden or not, the backward pass must agree with the forward pass."""
-    lowest = float(ml_dtypes.finfo(trial.dtype).min)
+    lowest = float(ml_dtypes.finfo(trial.dtype).min)  # type: ignore[no-untyped-call]
     for constant in (max(-1e9, lowest), lowest):
         hosts = _operands(trial, 1, 4) | {"v": np.ones((1, 2, 4, 4)), "bias": np.full((1, 4), constant)}
         run = _attention(trial, hosts)
@@ -122,7 +122,7 @@ def _(trial: Trial) -> None:
 def _(trial: Trial) -> None:
     x = np.array([[30720, 30720, 0, -30720], [-30720] * 4, [0, -np.inf, 0, -np.inf], [-np.inf] * 4])
     module, ones = hw.Softmax(**trial.place), trial.put(np.ones((4, 4)))
-    trial.close("output", module(trial.put(x)), [[0.5, 0.5, 0, 0], [0.25] * 4, [0.5, 0, 0.5, 0], [0] * 4])
+    trial.close("output", module(trial.put(x)), np.array([[2, 2, 0, 0], [1] * 4, [2, 0, 2, 0], [0] * 4]) / 4)
     trial.close("gradient", module.backward(ones), np.zeros((4, 4)), "backward")
     relevance = trial.get(module.propagate_relevance(ones))
     trial.finite("relevance", relevance)
@@ -198,7 +198,7 @@ def _(trial: Trial) -> None:
     for epsilon, with_bias in ((1.0, False), (1e-6, False), (1e-8, False), (1e-8, True)):
         config = hw.LRPConfig(epsilon=epsilon, bias_in_denominator=with_bias)
         found = module.propagate_relevance(trial.put([[1.0], [1.0]]), config)
-        trial.close(f"relevance (epsilon {epsilon})", found, [[0, 0], [-1 / epsilon, 1 / epsilon]], "relevance")
+        trial.close(f"relevance (epsilon {epsilon})", found, np.array([[0, 0], [-1, 1]]) / epsilon, "relevance")
 
 
 @case("relevance/attention/zero_denominator", size=2)

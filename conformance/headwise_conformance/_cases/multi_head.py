@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import headwise as hw
@@ -44,7 +43,9 @@ def _layer(name: str, length: int = 7, rope: dict[str, Any] | None = None, **opt
 
 
 def _anchor(layer: Layer, **options: Any) -> None:
-    sample = partial(MultiHead, heads=6, kv_heads=2, **options)
+    def sample(x: Any, weights: dict[str, Any]) -> MultiHead:
+        return MultiHead(x, weights, 6, 2, **options)
+
     against_oracle(
         layer,
         lambda a: [sample(x, a).output for x in a["x"]],
@@ -119,7 +120,7 @@ for _each in (CAUSAL, WINDOW):
 
 @case("cache/multi_head/size", size=40)
 def _(trial: Trial) -> None:
-    token_bytes = 2 * 2 * 8 * ml_dtypes.finfo(trial.dtype).bits // 8  # k and v, heads, width
+    token_bytes = 2 * 2 * 8 * {"float64": 8, "float32": 4}.get(trial.dtype, 2)  # k and v, heads, width, bytes
     for layer, most in ((CAUSAL, 40), (WINDOW, 3)):
         module = layer.module(trial, layer.put(trial, layer.draw(trial)))
         cache = module.new_cache()
