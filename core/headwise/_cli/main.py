@@ -34,7 +34,7 @@ def build() -> click.Group:
         help="Run, explain and check attention on any backend.\n\nExit status: 0 fine, 1 a check failed, 2 bad input.",
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (*registry().collect("headwise_commands"), devices_command, diff_command):
+    for command in (*registry().collect("headwise_commands", click.Command), devices_command, diff_command):
         group.add_command(command)
     return click.version_option(__version__)(group)
 

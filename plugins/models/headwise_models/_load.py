@@ -31,7 +31,7 @@ def load(model: PathLike, *, device: Device = None, dtype: str = "float32", revi
 
 
 def _family(checkpoint: Checkpoint) -> Family:
-    families: list[Family] = registry().collect("headwise_model_families")
+    families: list[Family] = registry().collect("headwise_model_families", Family)
     model_type, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures") or []
     named = named if isinstance(named, list) else [named]
     for family in families:
