@@ -27,7 +27,7 @@ class _GammaLinearOp(LinearOp):
         terms = backend.linear(xp.abs(x), size, None if self.bias is None else xp.abs(backend.widen(self.bias)))
         # Divided through by 1 + gamma / 2, so that no gamma overflows.
         extra = half / (1 + half)
-        share = signals[0] * xp.abs(z) / xp.where(terms == 0, 1.0, xp.abs(z) + extra * terms)
+        share = signals[0] * xp.abs(z) / xp.where(z == 0, 1.0, xp.abs(z) + extra * terms)
         favoured = xp.sign(x) * backend.linear_backward(share * xp.sign(z), size)
         return backend.linear_backward(share, self.weight) + extra * favoured, None, None
 

@@ -1,53 +1,51 @@
-"""Draws relevance over a picture."""
+"""Draws relevance over a picture. Lengths are in inches, from the top left corner."""
 
 import io
 import textwrap
 
 import numpy as np
-from matplotlib import colormaps, style
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
 
-from headwise._cli.output import printable
 from headwise_models._image_explanation import ImageExplanation
+from headwise_models._report.figure import _GREY, _MARGIN, _SCALE, _WIDTH, _Lettering, _Sheet
+from headwise_models._report.view import _RULES, headline, largest
 
-_PANEL, _MARGIN, _HEADER, _FOOTER, _DPI = 4.2, 0.3, 1.0, 0.85, 120  # inches, and dots in one
+_PANEL = (_WIDTH - 3 * _MARGIN) / 2
+_LINE, _LINE_LENGTH = 0.22, 88
 _SATURATED = 0.005  # the share of patches that may lie past the ends of the scale, so that a few do not wash out all
 
 
 def overlay(e: ImageExplanation) -> bytes:
     """A PNG of the picture and, beside it, of its relevance over a pale grey copy."""
-    with style.context("default"), io.BytesIO() as file:
-        _figure(e).savefig(file, format="png")
-        return file.getvalue()
-
-
-def _figure(e: ImageExplanation) -> Figure:
+    caption = f"{e.model}, {_RULES[e.attention]}" + (f" with gamma {e.gamma:g}" if e.gamma else "")
+    lettering = _Lettering([caption, headline(e)])
+    lines = textwrap.wrap(lettering.shown(headline(e)), _LINE_LENGTH, max_lines=4)
     rows, cols = e.picture.shape[:2]
-    panel_height = float(np.clip(_PANEL * rows / cols, 1.0, 1.5 * _PANEL))
-    width, height = 2 * _PANEL + 3 * _MARGIN, _HEADER + panel_height + _FOOTER
-    figure = Figure((width, height), dpi=_DPI)
+    panel_top, panel_height = 0.55 + _LINE * len(lines), min(_PANEL * rows / cols, 1.5 * _PANEL)
+    sheet = _Sheet(panel_top + panel_height + 0.6, lettering)
+    sheet.write(_MARGIN, 0.3, lettering.shown(caption), 8, _GREY)
+    for index, line in enumerate(lines):
+        sheet.write(_MARGIN, 0.58 + _LINE * index, line, 12)
 
-    def place(left: float, bottom: float, wide: float, high: float) -> tuple[float, float, float, float]:
-        return left / width, bottom / height, wide / width, high / height
-
-    plain, coloured = (
-        figure.add_axes(place(left, _FOOTER, _PANEL, panel_height)) for left in (_MARGIN, _PANEL + 2 * _MARGIN)
-    )
     strength = np.abs(e.relevance)
-    top = float(np.quantile(strength, 1 - _SATURATED, method="higher") or strength.max() or 1.0)
-    scale = ScalarMappable(Normalize(-top, top), colormaps["RdBu_r"])
-    # The patches may end short of the input's edge, or past it.
-    down, across = np.multiply(e.relevance.shape, e.patch_size) / e.input_size * (rows, cols)
-    plain.imshow(e.picture, extent=(0, cols, rows, 0))
-    coloured.imshow(e.picture.mean(axis=2), cmap="gray", vmin=-200, vmax=255, extent=(0, cols, rows, 0))
-    tint = scale.to_rgba(e.relevance)
-    tint[..., 3] = 0.9 * np.sqrt(np.minimum(strength / top, 1))
-    coloured.imshow(tint, interpolation="nearest", extent=(0, across, down, 0))
-    for axes in (plain, coloured):
-        axes.set(xlim=(0, cols), ylim=(rows, 0))
+    top = float(np.quantile(strength, 1 - _SATURATED, method="higher")) or largest(strength)
+    # Multiplying, as ink does, keeps the picture's outlines visible and leaves no relevance as no colour.
+    height, width = e.input_size
+    patch_rows = np.arange(rows) * height // (rows * e.patch_size[0])
+    patch_cols = np.arange(cols) * width // (cols * e.patch_size[1])
+    unseen = np.pad(e.relevance, (0, 1))  # past the last whole patch
+    tint = _SCALE(0.5 + unseen[np.ix_(patch_rows, patch_cols)] / top / 2)[..., :3]
+    pale = 0.62 + 0.38 * e.picture.mean(axis=2, keepdims=True) / 255
+    for left, image in ((_MARGIN, e.picture), (2 * _MARGIN + _PANEL, pale * tint)):
+        axes = sheet.figure.add_axes(sheet._bounds(left, panel_top, _PANEL, panel_height))
+        axes.imshow(image, origin="upper", aspect="equal")
         axes.set_axis_off()
-    figure.colorbar(scale, figure.add_axes(place(_PANEL + 2 * _MARGIN, 0.55, _PANEL, 0.12)), orientation="horizontal")
-    figure.text(_MARGIN / width, 1 - 0.5 / height, printable(textwrap.shorten(e.target, 60)), parse_math=False)
-    return figure
+
+    below = panel_top + panel_height + 0.15
+    sheet.legend(_WIDTH - _MARGIN - 1.9, below, top)
+    note = f"relevance of each patch of {e.patch_size[0]} x {e.patch_size[1]} pixels"
+    sheet.write(2 * _MARGIN + _PANEL, below + 0.08, note, 7.5, _GREY)
+    if strength.max() > top:
+        sheet.write(2 * _MARGIN + _PANEL, below + 0.22, f"the strongest is {strength.max():.3g}", 7.5, _GREY)
+    with io.BytesIO() as file:
+        sheet.figure.savefig(file, format="png", dpi="figure")
+        return file.getvalue()
