@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, LRPConfig, Module
+from headwise._modules.layer import SoftmaxLayer
 from headwise._ops.attention import AttentionOp
 from headwise._tape import Keep, Observer, Op, Pass, Signals, Tape, Walk
 from headwise.backend import Array, Backend
-from headwise_models._errors import NumericError
+from headwise_models._errors import NumericError, PromptError
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
+_MOST_MAP_WEIGHTS = 1 << 30
 
 
 def finite_on_host(backend: Backend, name: str, array: Array) -> Floats:
@@ -32,6 +34,15 @@ def rule_config(network: Module, attention: str, exact: LRPConfig | None, recomp
     if recompute or attention not in ("attnlrp", exact.attention):
         raise ConfigError("exact takes its attention rule from its own config, and does not go with recompute")
     return exact
+
+
+def check_map_size(weights: int, most: int, where: str) -> None:
+    """Maps grow with the square of the length, and would otherwise end in a process killed for its memory."""
+    if weights > most:
+        raise PromptError(
+            f"the attention maps have {weights:,} weights, more than the limit of {most:,} {where}; shorten the "
+            "prompt, or leave the maps out"
+        )
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,9 @@ class Attribution:
         attention_maps: bool = False,
         **options: Any,
     ) -> None:
+        if attention_maps:
+            heads = sum(part.num_heads for _, part in network.named_modules() if isinstance(part, SoftmaxLayer))
+            check_map_size(x.shape[0] * heads * x.shape[1] ** 2, _MOST_MAP_WEIGHTS, "in memory")
         self._kind = Pass.RELEVANCE if exact else Pass.MODIFIED_GRADIENT
         self._taps = _Taps(step, attention_maps)
         self._tape = Tape(network.backend, Keep.EVERYTHING if exact else Keep.MODIFIED_GRADIENT, self._taps)

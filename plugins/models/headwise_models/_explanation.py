@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from headwise._checks import whole_number
 from headwise._files import PathLike, replacing
-from headwise_models._attribution import Floats, Trace
+from headwise_models._attribution import Floats, Trace, check_map_size
 from headwise_models._scores import Score
 from headwise_models._tokenizer import Tokens
 from headwise_models._words import joined, word_starts
 
 FORMAT_VERSION = 1
+_MOST_PLAIN_WEIGHTS = 1 << 26  # each takes about 50 bytes on its way to JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,8 @@ class Evidence:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain Python values, with the version of this format. `explain --json` prints it."""
+        weights = sum(layer.size for layer in self.attention_maps or () if layer is not None)
+        check_map_size(weights, _MOST_PLAIN_WEIGHTS, "in JSON")
         names = [*(member.name for member in fields(self)), "words", "word_relevance"]
         return {"format_version": FORMAT_VERSION} | {name: _plain(getattr(self, name)) for name in names}
 

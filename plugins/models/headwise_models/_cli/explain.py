@@ -51,7 +51,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "answer", "generate", "span")
     help="The logit minus the mean logit, or the raw logit.",
 )
 @click.option("--attention", type=click.Choice(ATTENTION_RULES), default="attnlrp", show_default=True, help="The rule.")
-@click.option("--gamma", type=click.FloatRange(0), help="For --image: how much linear layers favour positive evidence.")
+@click.option("--gamma", type=float, help="For --image: the gamma rule's strength; 0 is off.  [default: 0.25]")
 @click.option("--recompute", is_flag=True, help="Save memory by running each block twice.")
 @click.option("--words", is_flag=True, help="Show whole words in place of tokens.")
 @click.option("--account", is_flag=True, help="Show how much of the score reached the tokens, and what took the rest.")
@@ -86,14 +86,14 @@ def explain_command(**given: Any) -> None:
 
 def _check_combinations(given: dict[str, Any]) -> None:
     if given["dataset"] is not None:
-        refuse("is for one prompt, and does not go with --input", "text", "image", "system", "html", "png")
+        refuse("is for one prompt, and does not go with --input", "text", "image", "html", "png")
     if given["image"] is None:
         refuse("needs --image", "gamma")
     else:
         refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", *_FOR_LANGUAGE_MODELS)
         refuse("does not go with --image; --png draws the picture", "html")
     if given["ids"]:
-        refuse("needs a text, and does not go with --ids", "chat")
+        refuse("needs a text, and does not go with --ids", "chat", "system")
     if given["answer"] is not None:
         refuse("does not go with --answer, which gives the answer itself", "generate")
     if _is_answer(given):
@@ -113,7 +113,7 @@ def _chosen(given: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _explain_dataset(given: dict[str, Any]) -> None:
-    options = _chosen(given, "as_json", "ids", "chat", "answer", "attention_maps", *_METHOD)
+    options = _chosen(given, "as_json", "ids", "chat", "system", "answer", "attention_maps", *_METHOD)
     options |= {"max_new_tokens": given["generate"], "per_token": False if given["span"] else None}
     run_dataset(given["model"], given["dataset"], device=given["device"], dtype=given["dtype"], **options)
 

@@ -1,5 +1,6 @@
 """The arguments that the model commands share."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -46,11 +47,11 @@ def refuse(reason: str, *names: str) -> None:
 
 def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | None] = {}) -> None:
     """Refuse, before the work, a file that cannot be written or that another option names. Keys are options."""
-    taken = {Path(path).expanduser().resolve(): option for option, path in inputs.items() if path is not None}
+    taken = {_real(path): option for option, path in inputs.items() if path is not None}
     for option, path in outputs.items():
         if path is None:
             continue
-        target = Path(path).expanduser().resolve()
+        target = _real(path)
         if taken.setdefault(target, option) != option:
             raise FileError(f"{option} and {taken[target]} name the same file, {path}")
         try:
@@ -59,6 +60,10 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | 
             tempfile.TemporaryFile(dir=target.parent).close()
         except OSError as error:
             raise FileError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _real(path: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # pathlib's own raise on an unknown "~user"
 
 
 def read_prompt(text: str | None, ids: bool) -> str | list[int]:

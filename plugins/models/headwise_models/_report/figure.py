@@ -52,7 +52,7 @@ class _Lettering:
         return {"fontfamily": self._families, "fontsize": size, "parse_math": False, "usetex": False}
 
     def width(self, text: str, size: float) -> float:
-        font = font_manager.FontProperties(self._families, size=size)
+        font = font_manager.FontProperties(family=self._families, size=size)
         wrapped, bars = (self._renderer.get_text_width_height_descent(s, font, False)[0] for s in (f"|{text}|", "||"))
         return float(wrapped - bars) / _DPI  # spaces at the ends count only between other characters
 
