@@ -15,6 +15,7 @@ from support import run_command
 from tiny_models import save_byte_tokenizer, save_random
 
 pytestmark = pytest.mark.filterwarnings("ignore:matplotlib has no font")
+_COLOUR = {"FORCE_COLOR": "1", "COLORTERM": "truecolor", "TERM": "xterm", "NO_COLOR": None}
 _SIZES = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 16}
 
 
@@ -88,9 +89,8 @@ def test_an_answer_lists_each_token_and_warns_of_a_missing_space(explain, model)
 
 @pytest.mark.parametrize("colour", [False, True])
 def test_hostile_text_stays_text_in_every_table(explain, hostile, colour):
-    environment = {"FORCE_COLOR": "1", "COLORTERM": "truecolor", "TERM": "xterm", "NO_COLOR": None} if colour else {}
     for arguments in (("LM --layers --attention-maps --answer", hostile), ("BERT --target 1 --words",)):
-        printed = explain(*arguments, hostile, env=environment, color=colour).stdout
+        printed = explain(*arguments, hostile, env=_COLOUR if colour else {}, color=colour).stdout
         plain = re.sub(r"\x1b\[[\d;]*m", "", printed)
         assert (plain != printed) == colour
         assert "[red]\\x1b]0;title\\x07" in plain
@@ -115,6 +115,9 @@ def test_classifiers(explain, paths, tmp_path):
     assert abs(seen.relevance[int(row), int(column)]) == np.abs(seen.relevance).max()
     assert len(table(printed, "layer +head")) == 6
     assert Image.open(tmp_path / "a.png").format == "PNG"
+    for columns, cells in (("80", 16), ("5", 4)):
+        coloured = explain("VIT --image PHOTO", env=_COLOUR | {"COLUMNS": columns}).stdout
+        assert coloured.split("\n\n")[0].count("48;2;") == cells
     refused = run_command("generate", paths["BERT"], "ab")
     assert (refused.exit_code, "cannot generate" in refused.stderr) == (2, True)
 

@@ -1,5 +1,6 @@
 """An explanation as coloured text and tables."""
 
+import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -38,11 +39,15 @@ def print_image_explanation(explanation: ImageExplanation, extras: Collection[st
     from rich.text import Text
 
     console, relevance = Console(soft_wrap=True), explanation.relevance
-    if console.color_system and not console.no_color and relevance.shape[1] <= console.width // 2:
-        for row in relevance / largest(relevance):
+    if console.color_system and not console.no_color:
+        cells, side = relevance, math.ceil(2 * relevance.shape[1] / console.width)  # side x side patches in a cell
+        for axis in (0, 1):
+            cells = np.add.reduceat(cells, np.arange(0, cells.shape[axis], side), axis=axis)
+        for row in cells / largest(cells):
             console.print(Text.assemble(*(("  ", _style(strength)) for strength in row)))
         click.echo()
-    _print_summary(console, headline(explanation), account_line(explanation.account) * ("account" in extras))
+    account = account_line(explanation.account).replace("tokens", "patches")
+    _print_summary(console, headline(explanation), account if "account" in extras else "")
     places = [divmod(patch, relevance.shape[1]) for patch in _ranked(relevance.ravel())]
     _print_ranking(("row", "column"), [(str(row), str(column), relevance[row, column]) for row, column in places])
     if "heads" in extras:
@@ -63,7 +68,7 @@ def _print_text(report: Report, with_account: bool) -> None:
     console = Console(soft_wrap=True)
     console.print(line)
     click.echo()
-    _print_summary(console, view.summary, view.account * with_account)
+    _print_summary(console, view.summary, view.account if with_account else "")
 
 
 def _print_summary(console: "Console", *lines: str) -> None:
