@@ -17,7 +17,7 @@ from headwise._tape import Keep, Pass, Tape
 from headwise_models import CheckpointError, load
 from headwise_models._experts import Routing
 from latent import restated
-from support import relative_error
+from support import relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 
 SIZES = {
@@ -151,6 +151,41 @@ def test_each_row_of_a_padded_batch_equals_its_own_run(saved, variant, device):
     logits = hw.to_numpy(load(folder, device=device).logits(IDS, padding_mask=real))
     for row, ids, kept in zip(logits, IDS, real, strict=True):
         assert relative_error(row[kept], their_logits(peer, ids[kept][None])[0]) < 1e-5
+
+
+@pytest.mark.parametrize("variant", ["v2 groups", "v3"])
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"exact": hw.LRPConfig()}])
+def test_each_explanation_of_a_padded_batch_equals_its_own(saved, variant, options):
+    model, prompts = load(saved(variant)[0], dtype="float64"), [PROMPT, PROMPT[5:], PROMPT[:1]]
+    for prompt, found in zip(prompts, model.explain_batch(prompts, **options), strict=True):
+        alone = model.explain(prompt, **options)
+        assert found.head_relevance.shape == (3, 6)
+        assert relative_error(found.relevance, alone.relevance) < 1e-9
+        assert relative_error(found.head_relevance, alone.head_relevance) < 1e-9
+
+
+def test_attention_maps_equal_transformers(saved):
+    folder, peer = saved("v3")
+    peer = copy.deepcopy(peer)
+    peer.set_attn_implementation("eager")
+    expected = peer(torch.tensor([PROMPT]), output_attentions=True).attentions
+    for found, theirs in zip(load(folder).explain(PROMPT, attention_maps=True).attention_maps, expected, strict=True):
+        assert relative_error(found, theirs[0]) < 1e-5
+
+
+def test_experts_need_only_the_array_api(saved):
+    results = []
+    for device in ("example", "reference"):
+        model = load(saved("v3")[0], device=device, dtype="float64")
+        explanations = (model.explain(PROMPT, exact=exact).relevance for exact in (None, hw.LRPConfig()))
+        results.append([*explanations, np.array(model.generate(PROMPT, 3, stop_at_eos=False).token_ids)])
+    assert all(relative_error(*pair) < 1e-9 for pair in zip(*results, strict=True))
+
+
+def test_the_command_line_explains_it(saved):
+    folder, _ = saved("v2 lite")
+    printed = json.loads(run_command("explain", folder, "some text", "--json").stdout)
+    assert relative_error(np.array(printed["relevance"]), load(folder).explain("some text").relevance) < 1e-5
 
 
 def restated_signal(peer, rules):

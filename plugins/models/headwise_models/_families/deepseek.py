@@ -120,10 +120,11 @@ def _locator(checkpoint: Checkpoint, network: Decoder, prefix: str, tied: bool) 
         expert = re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", tensor)
         if expert and f"{expert[1]}.gate_up_proj" in present:  # all of a layer's experts in two tensors
             index, number = int(expert[2]), shapes[re.sub(r"experts\..*", "gate.weight", name)][0]
-            if expert[3] == "down":
-                return Stored(f"{expert[1]}.down_proj", (number, *shape), lambda w: w[index])
+            if expert[3] == "down":  # copied, since a view would keep all that was read
+                return Stored(f"{expert[1]}.down_proj", (number, *shape), lambda w: w[index].copy())
             rows = slice(shape[0]) if expert[3] == "gate" else slice(shape[0], None)
-            return Stored(f"{expert[1]}.gate_up_proj", (number, 2 * shape[0], shape[1]), lambda w: w[index, rows])
+            packed = (number, 2 * shape[0], shape[1])
+            return Stored(f"{expert[1]}.gate_up_proj", packed, lambda w: w[index, rows].copy())
         return tensor
 
     return locate
