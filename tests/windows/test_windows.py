@@ -101,11 +101,11 @@ def test_module_equals_torch_autograd(layout, device, padded):
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("mask_wrapped", [False, True])
 def test_module_relevance_equals_that_of_its_steps_on_the_dense_form(device, rng, config, mask_wrapped):
-    layout = (5, 4), (4, 3), (2, 1), mask_wrapped
+    layout = (4, 5), (4, 3), (2, 1), mask_wrapped
     module = layer(*layout[1:3], device, mask_wrapped=mask_wrapped)
     x, seed = rng.normal(size=(2, 2, 20, 5))
-    module(on(module, x.reshape(2, 5, 4, 5)))
-    found = module.propagate_relevance(on(module, seed.reshape(2, 5, 4, 5)), config)
+    module(on(module, x.reshape(2, 4, 5, 5)))
+    found = module.propagate_relevance(on(module, seed.reshape(2, 4, 5, 5)), config)
 
     w, (meet, row) = module.state_dict(), pairs(*layout)
 
@@ -123,7 +123,7 @@ def test_module_relevance_equals_that_of_its_steps_on_the_dense_form(device, rng
     context, pull = vjp(attention, *heads, mask=meet, bias=w["position_bias"][row].transpose(2, 0, 1))
     shares = pull.propagate_relevance(split(epsilon_rule("out_proj", merge(context), seed)), config)
     expected = sum(epsilon_rule(f"{n}_proj", x, merge(share)) for n, share in zip("qkv", shares, strict=True))
-    assert relative_error(found, expected.reshape(2, 5, 4, 5)) < EXACT
+    assert relative_error(found, expected.reshape(2, 4, 5, 5)) < EXACT
 
 
 def test_gradients_equal_finite_differences(rng):
@@ -250,7 +250,7 @@ def test_attention_weights_are_by_window(device, rng):
 
 @pytest.mark.parametrize(("size", "shift"), [((4,), (1,)), ((2, 3), (1, 2))])
 def test_saved_module_loads_as_it_was(device, rng, tmp_path, size, shift):
-    module, x = layer(size, shift, mask_wrapped=True), rng.normal(size=(2, *[5] * len(size), 5))
+    module, x = layer(size, shift, mask_wrapped=True), rng.normal(size=(2, *[8] * len(size), 5))
     module.save(tmp_path / "layer.safetensors")
     loaded = hw.load_module(tmp_path / "layer.safetensors", device=device)
     assert (loaded.window_size, loaded.shift) == (module.window_size, module.shift)

@@ -72,9 +72,10 @@ def _anchor_layer(layer: Layer, windows: Windows) -> None:
 
 
 MIXED = _function("mixed", 9, 3, 1)
-ODD = _function("odd", 5, 4, 2, mask_wrapped=True, pad=True)
+# Real tokens lie on both sides of each seam: if filler took one side, the seam mask would have nothing to do.
+ODD = _function("odd", 7, 4, 2, mask_wrapped=True, pad=True)
 LINE = _layer("line", (7,), 3, 2, bias=False)
-GRID = _layer("grid", (3, 5), (2, 3), (1, 2), mask_wrapped=True, relative_position_bias=True)
+GRID = _layer("grid", (4, 5), (2, 3), (1, 1), mask_wrapped=True, relative_position_bias=True)
 SWIN = _layer("swin", (9, 8), (7, 7), 3, mask_wrapped=True, mask_filler=False, relative_position_bias=True)
 
 _anchor_function(MIXED)
@@ -83,7 +84,7 @@ against_reference(_function("wide.260", 260, 130, 65, mask_wrapped=True))
 against_reference(_function("many.259", 259, 2, 1, pad=True))
 contract(ODD)
 _anchor_layer(LINE, Windows((7,), (3,), (2,), False))
-_anchor_layer(GRID, Windows((3, 5), (2, 3), (1, 2), True))
+_anchor_layer(GRID, Windows((4, 5), (2, 3), (1, 1), True))
 against_reference(SWIN)
 conserves(LINE, "cplrp")
 contract(GRID)

@@ -42,7 +42,7 @@ def overlay(e: ImageExplanation) -> bytes:
 
     below = panel_top + panel_height + 0.15
     sheet.legend(_WIDTH - _MARGIN - 1.9, below, top)
-    note = f"relevance of each patch of {e.patch_size[0]} x {e.patch_size[1]} pixels"
+    note = f"per patch of {e.patch_size[0]} x {e.patch_size[1]} pixels"
     sheet.write(2 * _MARGIN + _PANEL, below + 0.08, note, 7.5, _GREY)
     if strength.max() > top:
         sheet.write(2 * _MARGIN + _PANEL, below + 0.22, f"the strongest is {strength.max():.3g}", 7.5, _GREY)
