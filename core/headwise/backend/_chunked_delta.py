@@ -31,7 +31,7 @@ class ChunkedDeltaRule(InPlaceBackend):
 
     delta_chunk: int = 32
     delta_span: int = 256
-    delta_elements: int = 1 << 20
+    delta_elements: int = 1 << 21
 
     def delta_rule(self, call: DeltaRuleCall, keep: bool) -> tuple[Array, Array, Any]:
         batch, heads, length, width = call.v.shape
@@ -128,9 +128,11 @@ class ChunkedDeltaRule(InPlaceBackend):
         width, size = call.v.shape[3], self.delta_chunk
         chunks = math.ceil(min(length, self.delta_span) / size)
         per_head = chunks * (key_width * width + 2 * size * (key_width + width + 2 * size))
-        count = max(self.delta_elements // per_head, 1)
-        if batch * heads * per_head * length > self.delta_elements * min(length, self.delta_span) // 2:
-            count = min(count, math.ceil(batch * heads / self.worker_count()))  # there is enough to share out
+        total = batch * heads * per_head
+        # Equal groups, as many for each worker, unless there is too little work to share out.
+        workers = self.worker_count() if total * len(self._spans(length)) > self.delta_elements // 4 else 1
+        count = math.ceil(batch * heads / (workers * math.ceil(total / (workers * self.delta_elements))))
+        count = count if count >= heads else math.ceil(heads / math.ceil(heads / count))
         samples = max(count // heads, 1)
         return [
             (slice(n, n + samples), slice(h, h + count))
@@ -151,6 +153,7 @@ class _Constants(NamedTuple):
     below: Array  # s < t
     corners: list[Array]  # for blocks of 2, 4, ... on the diagonal, the lower left quarter of each
     negligible: float  # a decay below it counts as zero, so that no product of two is denormal, which is slow
+    coarse: float  # a number whose last digit is worth about `negligible`
 
     @staticmethod
     def of(backend: ChunkedDeltaRule, length: int, like: Array) -> "_Constants":
@@ -159,8 +162,9 @@ class _Constants(NamedTuple):
         t = s[:, None]
         masks = [s <= t, s < t, *((s < t) & ((s ^ t) >> level == 1) for level in range(levels))]
         lower, below, *corners = (backend.cast(mask, like.dtype) for mask in masks)
-        negligible = float(backend.xp.finfo(like.dtype).smallest_normal) ** 0.4
-        return _Constants(1 << levels, lower, below, corners, negligible)
+        limits = backend.xp.finfo(like.dtype)
+        negligible = float(limits.smallest_normal) ** 0.4
+        return _Constants(1 << levels, lower, below, corners, negligible, negligible / float(limits.eps))
 
 
 class _Span:
@@ -309,9 +313,8 @@ class _Span:
 
     def _flushed(self, array: Array) -> Array:
         """Round away the negligible, in place."""
-        shift = self.masks.negligible / float(self.xp.finfo(array.dtype).eps)
-        array += shift
-        array -= shift
+        array += self.masks.coarse
+        array -= self.masks.coarse
         return array
 
     def _dot(self, a: Array, b: Array) -> Array:
