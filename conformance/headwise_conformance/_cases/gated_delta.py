@@ -34,7 +34,9 @@ def _layer(name: str, length: int = 7, **options: Any) -> Layer:
 
 
 def _anchor(layer: Layer, key_heads: int = 6, **options: Any) -> None:
-    sample = partial(GatedDelta, heads=6, key_heads=key_heads, **options)
+    def sample(x: Any, weights: dict[str, Any]) -> GatedDelta:
+        return GatedDelta(x, weights, 6, key_heads, **options)
+
     against_oracle(
         layer,
         lambda a: [sample(x, a).output for x in a["x"]],

@@ -1,8 +1,8 @@
 """The gated delta rule, and our relevance rule for it.
 
 With the gates and both k's of the erase term held constant, the rule is linear in each of q, the written k and v. An
-operand's relevance is its input x gradient x a share. The shares are those that AttnLRP gives softmax attention: half to
-the values, and the rest split between q and k.
+operand's relevance is its input x gradient x a share. The shares are those that AttnLRP gives softmax attention:
+half to the values, and the rest split between q and k.
 """
 
 from typing import NamedTuple
