@@ -7,9 +7,9 @@ from functools import wraps
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from headwise._cli.output import print_json, printable
+from headwise_models._cli.options import refuse
 from headwise_models._datasets.ranks import own_device, under_torchrun
 from headwise_models._datasets.reading import FORMATS, PromptFile
 from headwise_models._datasets.running import BATCH_SIZE, explain_dataset
@@ -48,12 +48,9 @@ def dataset_options(command: _Command) -> _Command:
     @wraps(command)
     def gathered(**arguments: Any) -> Any:
         dataset = {name: arguments.pop(name) for name in ("input", *_READING, *_WRITING)}
-        if dataset["input"] is not None:
-            return command(dataset=dataset, **arguments)
-        for name in dataset:
-            if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
-                raise click.UsageError(f"--{name.replace('_', '-')} needs --input")
-        return command(dataset=None, **arguments)
+        if dataset["input"] is None:
+            refuse("needs --input", *dataset)
+        return command(dataset=None if dataset["input"] is None else dataset, **arguments)
 
     decorated: _Command = gathered
     for option in reversed(_WRITING.values()):

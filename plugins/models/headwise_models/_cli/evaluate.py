@@ -8,9 +8,8 @@ from typing import Any
 import click
 
 from headwise._cli.output import print_json, print_table
-from headwise._files import replacing
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
-from headwise_models._cli.options import ids_option, model_options
+from headwise_models._cli.options import check_outputs, ids_option, model_options, refuse
 from headwise_models._datasets.choices import Choices
 from headwise_models._datasets.explainer import check_reads_text
 from headwise_models._datasets.reading import PromptFile, Row
@@ -66,23 +65,23 @@ def evaluate_command(
     Tokens are deleted most relevant first, and least relevant first. The better a method, the wider the gap between
     the two curves of the score.
     """
-    if path is None and (ids or any((column, input_format, target_column, contrast_column))):
-        raise click.UsageError("--ids, --input-format and the options that name a column need --input")
+    if path is None:
+        refuse("needs --input", "ids", "column", "encoding", "input_format", "target_column", "contrast_column")
+    check_outputs({"--png": png}, {"--input": path})
     source = None if path is None else PromptFile(path, input_format, column, encoding, ids)
     if source is not None:
         check_input(source)
-    with nullcontext() if png is None else replacing(png) as draft:  # a bad path is found before the long work
-        loaded = load(model, device=device, dtype=dtype)
-        check_reads_text(loaded)
-        choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)
-        built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
-        with nullcontext(built_in) if source is None else source.rows() as rows:
-            questions, bad = _questions(loaded, islice(rows, limit), choices, chat, path or "the built-in prompts")
-        prompts, targets, contrasts = zip(*questions, strict=True) if questions else ((), (), ())
-        evaluation = evaluate(loaded, prompts, targets=targets, contrasts=contrasts, methods=methods or None, **options)
-        (print_json if as_json else _print_result)(evaluation.to_dict())
-        if draft is not None:
-            evaluation.save_png(draft)
+    loaded = load(model, device=device, dtype=dtype)
+    check_reads_text(loaded)
+    choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)
+    built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
+    with nullcontext(built_in) if source is None else source.rows() as rows:
+        questions, bad = _questions(loaded, islice(rows, limit), choices, chat, path or "the built-in prompts")
+    prompts, targets, contrasts = zip(*questions, strict=True) if questions else ((), (), ())
+    evaluation = evaluate(loaded, prompts, targets=targets, contrasts=contrasts, methods=methods or None, **options)
+    (print_json if as_json else _print_result)(evaluation.to_dict())
+    if png is not None:
+        evaluation.save_png(png)
     if bad:
         raise click.exceptions.Exit(1)
 

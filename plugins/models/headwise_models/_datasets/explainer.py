@@ -34,6 +34,7 @@ class RowExplainer:
         check_reads_text(model)
         given = {name: value for name, value in options.items() if value is not None}
         self._model, self.choices = model, Choices(given, ids)
+        self._system = given.get("system")
         self._answers = bool(given.keys() & {"answer", "answer_column", "max_new_tokens"})
         if self._answers and not hasattr(model, "explain_answer"):
             raise ConfigError(f"an answer needs a language model, got {model!r}")
@@ -42,7 +43,8 @@ class RowExplainer:
         parameters = inspect.signature(model.explain_answer if self._answers else model.explain_batch).parameters
         defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
         self._options = {name: value for name, value in given.items() if name in defaults}
-        if unknown := [k for k, v in given.items() if k not in (*defaults, *CHOICE_OPTIONS) and v is not False]:
+        own = (*CHOICE_OPTIONS, "system") if "chat" in defaults else CHOICE_OPTIONS
+        if unknown := [k for k, v in given.items() if k not in (*defaults, *own) and v is not False]:
             raise ConfigError(f"{unknown[0]} is not an option here; the options are {', '.join(defaults)}")
         # What is wrong for every row is said once, here.
         question = model._question([0], self.choices.shared["target"], self.choices.shared["contrast"])
@@ -57,7 +59,7 @@ class RowExplainer:
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
         chosen, chat = self.choices.of(row), {"chat": True} if self._options.get("chat") else {}
-        return len(self._model._question(row.prompt, chosen["target"], chosen["contrast"], **chat).tokens.ids)
+        return len(self._model._question(self._prompt(row), chosen["target"], chosen["contrast"], **chat).tokens.ids)
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
         """For each row: its number, its line of results, and the message if it is a bad one."""
@@ -66,12 +68,19 @@ class RowExplainer:
         if self._answers and len(rows) > 1:
             return [line for row in rows for line in self.lines([row])]
         try:
-            found = self._explain([row.prompt for row in rows], [self.choices.of(row) for row in rows])
+            found = self._explain([self._prompt(row) for row in rows], [self.choices.of(row) for row in rows])
         except (PromptError, NumericError) as error:
             if len(rows) == 1:
                 return [self._bad(rows[0], str(error))]
             return self.lines(rows[: len(rows) // 2]) + self.lines(rows[len(rows) // 2 :])
         return [(row.number, result_line(row, e.to_dict(), self.run), None) for row, e in zip(rows, found, strict=True)]
+
+    def _prompt(self, row: Row) -> Any:
+        if self._system is None:
+            return row.prompt
+        if not isinstance(row.prompt, str):
+            raise PromptError("a system message goes with a prompt that is a text")
+        return [{"role": "system", "content": self._system}, {"role": "user", "content": row.prompt}]
 
     def _explain(self, prompts: Sequence[Any], choices: Sequence[Mapping[str, Any]]) -> Any:
         if self._answers:

@@ -43,14 +43,16 @@ def _lines(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
     try:
         while text := file.readline(MOST_CHARACTERS + 1):
             number += 1
-            if "\0" in text and number <= 2:
+            if number <= 2 and (text[0] == "\0" or 4 * text.count("\0") > len(text)):
                 raise FormatError(f"{path} is not {encoding} text; if it is text at all, {_NAME_IT}")
             if len(text) > MOST_CHARACTERS and not text.endswith("\n"):
                 yield Line(number, "", TOO_LONG)
                 while text and not text.endswith("\n"):
                     text = file.readline(MOST_CHARACTERS)
                 continue
-            fault = f"it is not {encoding} text; {_NAME_IT}" if "\0" in text or _UNDECODED.search(text) else None
+            fault = "it holds a NUL character" if "\0" in text else None
+            if _UNDECODED.search(text):
+                fault = f"it is not {encoding} text; {_NAME_IT}"
             # Files that were joined have a byte-order mark at each seam.
             yield Line(number, text.removeprefix("\ufeff").removesuffix("\n") + "\n", fault)
     except UnicodeError as error:

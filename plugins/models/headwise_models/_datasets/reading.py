@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ class PromptFile:
                 records = self._json_records(lines)
             else:
                 records = table_records(lines, self.path, self._wanted)
-            rows = (self._row(number, record) for number, record in enumerate(records, 1))
+            rows = self._rows(records)
             if (first := next(rows, None)) is None:
                 raise FormatError(f"{self.path} holds no prompts")
             yield chain([first], rows)
@@ -77,6 +78,16 @@ class PromptFile:
     @property
     def _wanted(self) -> Sequence[str]:
         return ("prompt", "text") if self.column is None else (self.column,)
+
+    def _rows(self, records: Iterator[Record]) -> Iterator[Row]:
+        warned = False
+        for number, record in enumerate(records, 1):
+            row = self._row(number, record)
+            if not warned and row.fault is None and isinstance(row.prompt, str) and row.prompt.endswith(" "):
+                warned = True
+                note = "the prompt ends in a space, which is kept and changes what a model predicts"
+                warnings.warn(f"{self.path}, line {row.line}: {note}", stacklevel=1)
+            yield row
 
     def _row(self, number: int, record: Record) -> Row:
         fields = dict(record.values)
@@ -107,7 +118,7 @@ class PromptFile:
                     f"say which it is with --input-format ({', '.join(FORMATS)})"
                 )
         for line in chain(head, filled):
-            yield Record(line.number, {} if line.fault else {self._wanted[0]: line.text[:-1]}, line.fault)
+            yield Record(line.number, {} if line.fault else {self._wanted[0]: line.text.rstrip()}, line.fault)
 
     def _json_records(self, lines: Iterator[Line]) -> Iterator[Record]:
         filled = (line for line in lines if line.fault or line.text.strip())
@@ -145,6 +156,7 @@ def is_ids(value: object) -> bool:
     return isinstance(value, list) and all(type(entry) is int and abs(entry) < 2**63 for entry in value)
 
 
-def _finite(number: str) -> float | None:
-    """Python writes NaN for a missing value, which JSON does not have and other programs refuse."""
-    return float(number) if math.isfinite(float(number)) else None
+def _finite(text: str) -> float | str | None:
+    """Python writes NaN and Infinity, which JSON does not have. They are passed on as null and as text."""
+    number = float(text)
+    return number if math.isfinite(number) else None if math.isnan(number) else text

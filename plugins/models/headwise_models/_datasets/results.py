@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -86,7 +86,10 @@ class ResultsFile(Results):
             raise self._refusal("exists, and does not hold results of headwise")
         self._file.seek(0)
         for number, line in enumerate(iter(self._file.readline, b""), 1):
-            if not line.endswith(b"\n"):  # cut short by a kill
+            if not line.endswith(b"\n"):  # cut short by a kill, unless an editor dropped the last line break
+                with suppress(json.JSONDecodeError, UnicodeError, RecursionError):
+                    json.loads(line)
+                    self._check_run(self._parse(number, line)["run"])
                 return
             if line.strip():
                 yield self._parse(number, line)

@@ -65,7 +65,8 @@ def explain_dataset(
         overwrite: replace whatever `output` holds, in place of going on from it.
         distributed: share the work among the ranks of torch.distributed, each of which must make this call.
         options: those of `model.explain`, or, with `answer` or `max_new_tokens`, of `model.explain_answer`.
-            `target_column`, `contrast_column` and `answer_column` name where each row has its own.
+            `target_column`, `contrast_column` and `answer_column` name where each row has its own. `system` is a
+            message to go before each prompt, in the chat template.
     """
     source = PromptFile(os.fspath(input), input_format, column, encoding, ids)
     path = None if output is None else os.fspath(output)

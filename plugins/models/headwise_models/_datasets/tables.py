@@ -71,7 +71,7 @@ def table_records(lines: Iterator[Line], path: str, wanted: Sequence[str]) -> It
     header = None
     for line in islice(lines, HEAD_LINES):
         head.append(line)
-        if header := find_header(head[-2:], wanted):
+        if header := find_header(head, wanted):
             break
         if line.fault:
             raise FormatError(f"{path}, line {line.number}: {line.fault}")
@@ -84,16 +84,18 @@ def table_records(lines: Iterator[Line], path: str, wanted: Sequence[str]) -> It
         raise FormatError(f"{path}, line {header.line}: {head[-1].fault}")
     if any(not line.text.startswith("sep=") for line in filled[:-1]):
         warnings.warn(f"{path}: the header is on line {header.line}, and what is above it is left out", stacklevel=1)
-    names = _distinct(header.cells)
-    if header.cells.count(column := find_name(header.cells, wanted) or "") > 1:
+    rows = _rows(chain(head[-1:], lines), header)
+    headings = [cell.strip() for cell in next(rows)[1]] or header.cells  # a heading may go on in the next line
+    names = _distinct(headings)
+    if headings.count(column := find_name(headings, wanted) or "") > 1:
         raise FormatError(f"{path}, line {header.line}: two columns are named {column!r}; rename one")
-    for number, cells, fault in _rows(lines, header):
+    for number, cells, fault in rows:
         if fault is None and any(cell.strip() for cell in cells[len(names) :]):
             fault = f"it has {len(cells)} cells, and the header has {len(names)}; put quotes around a cell's text"
         if fault is not None:
             yield Record(number, {}, fault)
-        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header.cells:
-            padded = zip(names, header.cells, chain(cells, [""] * len(names)), strict=False)
+        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != headings:
+            padded = zip(names, headings, chain(cells, [""] * len(names)), strict=False)
             yield Record(number, {name: cell for name, heading, cell in padded if heading or cell})
 
 

@@ -91,6 +91,8 @@ def checked_question(model: Any, prompt: Prompt, target: Any, contrast: Any, cha
     if chat and not hasattr(model, "generate"):
         raise ConfigError(f"chat needs a language model, got {model!r}")
     question: Question = model._question(prompt, target, contrast, **({"chat": True} if chat else {}))
+    if question.contrast_id is not None and question.target_id in (None, question.contrast_id):
+        raise PromptError("a contrast needs a target that differs from it")
     if _deletable(model, np.array(question.tokens.ids)).sum() < 2:
         raise PromptError("the prompt needs at least 2 tokens that can be deleted, or there is no order to test")
     return question
