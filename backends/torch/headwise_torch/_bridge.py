@@ -105,10 +105,9 @@ class _Call(torch.autograd.Function):
         options: dict[str, Any],
         x: Tensor,
         *tensors: Tensor,
-    ) -> Tensor:
+    ) -> Any:
         # The kernels' own small graphs belong to the record: an outer checkpoint must not run again for each.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            y: Tensor
             y, ctx.record = module._record_call(x, options)
         ctx.module, ctx.parameters = module, parameters
         ctx.save_for_backward(*tensors)  # so that autograd notices a change in place before the backward pass
@@ -125,7 +124,7 @@ class _Call(torch.autograd.Function):
         with standing_in(parameters, tensors), torch.autocast(grad.device.type, enabled=False):
             result = module._reverse(ctx.record, Pass.GRADIENT, grad, LRPConfig())
             gradients = [_total(result.gradients.get(parameter), parameter.grad) for parameter in parameters]
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             if module._record is ctx.record:
                 module._record = None
             ctx.record = None  # or the activations would last as long as the loss does

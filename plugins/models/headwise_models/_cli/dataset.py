@@ -75,7 +75,8 @@ def run_dataset(
         check_input(PromptFile(dataset["input"], dataset["input_format"], dataset["column"], dataset["encoding"]))
     output = None if dataset["output"] == "-" else dataset["output"]
     loaded = load(model, device=own_device(device) if shared else device, dtype=dtype)
-    summary = explain_dataset(loaded, ids=ids, distributed=shared, **(dataset | {"output": output}), **options)
+    options |= {**dataset, "output": output}
+    summary = explain_dataset(loaded, ids=ids, distributed=shared, **options)
     if not leads:
         return
     if as_json and output is not None:

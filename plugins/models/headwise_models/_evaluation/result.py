@@ -67,7 +67,7 @@ class Evaluation:
     def fractions(self) -> Floats:
         """The share of a prompt's tokens that is gone at each step."""
         steps = self.most_first[self.methods[0]].shape[1] - 1
-        return np.arange(steps + 1) / steps
+        return np.asarray(np.arange(steps + 1) / steps)
 
     def gap(self, method: str) -> Estimate:
         """The area between a method's two curves. More is better, and a random order expects zero."""
