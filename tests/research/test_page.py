@@ -127,10 +127,12 @@ def test_a_long_prompt_in_many_scripts_fits_a_narrow_window(model, show, browser
 def test_outputs_of_one_notebook_keep_apart_also_when_folded(model, show):
     e = model.explain_answer("prompt", "xyz")
     cell = e._repr_html_()
-    page = show(f"<div id=a>{cell}</div><div id=b>{cell}</div><div hidden>{cell}</div>")
+    page = show(f"<div id=a>{cell}</div><div id=b style='contain: layout'>{cell}</div><div hidden>{cell}</div>")
     page.click("#b .hw-answer", 2)
     assert_coloured_by(page, "#a .hw-piece", e.relevance)
     assert_coloured_by(page, "#b .hw-piece", e.matrix[2])
+    pointer, (tip,) = page.hover("#b .hw-piece"), page.each("#b .hw-tip", "getBoundingClientRect().toJSON()")
+    assert (tip["x"], tip["y"]) == pytest.approx((pointer["x"], pointer["y"]), abs=25)
 
 
 def test_text_and_heads_are_coloured_where_scripts_are_stripped(model, show):

@@ -131,8 +131,9 @@ document.querySelectorAll(".headwise:not([data-ready])").forEach((root) => {
     element.addEventListener("mousemove", (event) => {
       tip.textContent = text(event);
       tip.hidden = !tip.textContent;
-      tip.style.left = `${Math.min(event.clientX + 12, window.innerWidth - tip.offsetWidth - 20)}px`;
-      tip.style.top = `${Math.min(event.clientY + 18, window.innerHeight - tip.offsetHeight)}px`;
+      const box = root.getBoundingClientRect(); // a notebook's panels move the origin of fixed positions
+      tip.style.left = `${Math.min(event.clientX - box.left + 12, box.width - tip.offsetWidth)}px`;
+      tip.style.top = `${Math.min(event.clientY - box.top + 18, box.height - tip.offsetHeight)}px`;
     });
     element.addEventListener("mouseleave", () => (tip.hidden = true));
   }
