@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise import Backend, Module
+from headwise import Backend, Module, to_numpy
 from headwise._files import open_safetensors
 from headwise._progress import progress
 from headwise_models._config import Config
@@ -29,6 +29,23 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     convert: Callable[[NDArray[Any]], NDArray[Any]]
+
+
+class _Slabs:
+    """Packs weights into large arrays. NumPy asks for huge pages for these, which are far quicker to fill and read."""
+
+    _SIZE, _ALIGNMENT = 1 << 24, 16  # in elements
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._free = np.empty(0, dtype)
+
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        if array.size > self._free.size:
+            self._free = np.empty(max(array.size, self._SIZE), self._free.dtype)
+        packed = self._free[: array.size].reshape(array.shape)
+        self._free = self._free[array.size + -array.size % self._ALIGNMENT :]
+        packed[...] = array
+        return packed
 
 
 class Checkpoint:
@@ -49,9 +66,12 @@ class Checkpoint:
 
     def tensor(self, name: str) -> NDArray[Any]:
         """A float tensor, with bfloat16 widened to float32."""
+        return to_numpy(self._as_stored(name))
+
+    def _as_stored(self, name: str) -> NDArray[Any]:
         self._shape(name)
         array: NDArray[Any] = self._shards[name].get_tensor(name)
-        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        return array
 
     def _use_text_config(self) -> None:
         """Make `_config` that of the language model inside a multimodal checkpoint. Outer options still count."""
@@ -95,11 +115,11 @@ class Checkpoint:
             raise CheckpointError(
                 f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}"
             )
+        read = lru_cache(2)(self._as_stored)  # many parameters in a row may be cut from one or two tensors
+        slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32))
         with progress("loading weights", len(plan)) as step:
             for parameter, stored in plan.items():
-                parameter.data = backend.from_numpy(
-                    np.ascontiguousarray(stored.convert(self.tensor(stored.name))), dtype
-                )
+                parameter.data = backend.from_numpy(slabs.copy(stored.convert(read(stored.name))), dtype)
                 step()
         module.to(backend, dtype).set_requires_grad(False)
         module.set_training(False)

@@ -121,10 +121,10 @@ def _locator(checkpoint: Checkpoint, network: Decoder, prefix: str, tied: bool) 
         if expert and f"{expert[1]}.gate_up_proj" in present:  # all of a layer's experts in two tensors
             index, number = int(expert[2]), shapes[re.sub(r"experts\..*", "gate.weight", name)][0]
             if expert[3] == "down":  # copied, since a view would keep all that was read
-                return Stored(f"{expert[1]}.down_proj", (number, *shape), lambda w: w[index].copy())
+                return Stored(f"{expert[1]}.down_proj", (number, *shape), lambda w: w[index])
             rows = slice(shape[0]) if expert[3] == "gate" else slice(shape[0], None)
             packed = (number, 2 * shape[0], shape[1])
-            return Stored(f"{expert[1]}.gate_up_proj", packed, lambda w: w[index, rows].copy())
+            return Stored(f"{expert[1]}.gate_up_proj", packed, lambda w: w[index, rows])
         return tensor
 
     return locate

@@ -89,8 +89,8 @@ def _delta_tensor(layer: GatedDeltaNet, stem: str, name: str) -> str | Stored:
     total = 2 * keys + layer.v_proj.out_features
     rows = {"q": slice(keys), "k": slice(keys, 2 * keys), "v": slice(2 * keys, total)}[name[0]]
     if layer.conv_size is not None and "conv" in name:
-        return Stored(f"{stem}conv1d.weight", (total, 1, layer.conv_size), lambda tensor: tensor[rows, 0].copy())
-    return Stored(f"{stem}in_proj_qkv.weight", (total, layer.d_model), lambda tensor: tensor[rows].copy())
+        return Stored(f"{stem}conv1d.weight", (total, 1, layer.conv_size), lambda tensor: tensor[rows, 0])
+    return Stored(f"{stem}in_proj_qkv.weight", (total, layer.d_model), lambda tensor: tensor[rows])
 
 
 def _query_or_gate(layer: MultiHeadAttention, stem: str, name: str) -> Stored:
