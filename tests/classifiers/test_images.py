@@ -10,7 +10,7 @@ import headwise as hw
 from classifiers.restated import by_patch, relevance, save_classifier
 from headwise_models import load
 from headwise_models._attribution import Attribution
-from support import relative_error
+from support import relative_error, run_command
 
 EXACT = 1e-9  # float64 on both sides
 PICTURE = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)
@@ -132,6 +132,14 @@ def test_the_png_colours_the_right_places(model, tmp_path):
     assert red_row < blue_row
     assert red_col > blue_col > drawn.shape[1] / 2
     assert Image.open(io.BytesIO(e._repr_png_())).format == "PNG"
+
+
+def test_the_command_gives_what_python_does(saved, tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "photo.png")
+    options = ["--image", tmp_path / "photo.png", "--png", tmp_path / "why.png", "--target", "2", "--gamma", "0"]
+    result = run_command("explain", saved[0], *options, "--json")
+    assert json.loads(result.stdout) == load(saved[0]).explain(PICTURE, target=2, gamma=0).to_dict()
+    assert (tmp_path / "why.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_png_that_cannot_be_written_is_one_error(model, tmp_path):
