@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from support import perturbed
 from wrong_backends import wrong_backends
 
 WRONG = {name: record for name, record in wrong_backends().items() if record.stage}
+MULTI_HEAD = ["attention", "grouped", "window", "padded", "masked", "head_masks"]
 QUICK = ["attention", "grouped", "padded", "feed_forward", "mla", "delta"]
 
 
@@ -32,7 +34,7 @@ def test_there_are_ten_wrong_backends_with_a_known_stage():
 
 @pytest.mark.parametrize("name", WRONG)
 def test_the_stage_of_a_wrong_backend_is_named(name):
-    result = hw.diff("reference:float64", (WRONG[name].backend(), "float64"))
+    result = hw.diff("reference:float64", (WRONG[name].backend(), "float64"), cases=MULTI_HEAD)
     assert result.culprit is not None, result
     assert result.culprit.stage.endswith(WRONG[name].stage), result
 
@@ -71,7 +73,7 @@ class NormWeightGradientShifted(ReferenceBackend):
 @pytest.mark.parametrize(
     ("backend", "expected", "part"),
     [
-        (SlowRope, {(name, stage) for name in ("forward", "decode") for stage in ("rope_q", "rope_k")}, "output"),
+        (SlowRope, set(product(("forward", "inference", "decode"), ("rope_q", "rope_k"))), "output"),
         (UnmaskedAfterThePrompt, {("decode", "context")}, "tokens 6-10: output"),
         (GateNotHalved, {("relevance_gradient", "gate")}, None),
         (ValueRelevanceDoubled, {("relevance", "context")}, "v"),
@@ -126,6 +128,27 @@ def test_a_fault_in_the_recurrent_state_shows_in_decoding():
             return super().delta_rule(replace(call, state=np.zeros_like(call.state)), keep)
 
     assert blamed(hw.diff("reference", ForgetsItsState(), cases=["delta"])) == {("decode", "context")}
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "pass_name"),
+    [
+        ("BiasReadAsMask", "shifted_window", "inference"),
+        ("DecodeIgnoresPads", "head_masks", "decode"),
+        ("MaskReplacesCausal", "head_masks", "forward"),
+        ("SplitDecodeDropsItsTail", "long", "decode"),
+        ("CpLrpHalvesTheValues", "cplrp", "relevance"),
+    ],
+)
+def test_a_fault_on_a_rare_path_of_attention_is_found(name, case, pass_name):
+    culprit = hw.diff("numpy", wrong_backends()[name].backend(), cases=case, passes=pass_name).culprit
+    assert (culprit.pass_name, culprit.stage) == (pass_name, "context")
+
+
+def test_results_far_apart_are_no_agreement_though_no_stage_is_to_blame():
+    result = hw.diff("reference", wrong_backends()["OutputBufferReused"].backend(), cases="attention")
+    assert (result.ok, result.culprit) == (False, None)
+    assert "no stage differs in isolation, yet the sides part from rope_q on" in str(result)
 
 
 def test_a_fault_is_found_in_16_bits():

@@ -29,7 +29,7 @@ def faulty(tmp_path_factory):
 def test_agreement_is_a_short_table_and_exit_0():
     result = run_command("diff", " NumPy ", "torch:cpu:Float64", "--case", "grouped")
     lines = result.stdout.splitlines()
-    assert (result.exit_code, len(lines)) == (0, 8)
+    assert (result.exit_code, len(lines)) == (0, 9)
     assert lines[0].split()[:6] == ["pass", "stages", "differ", "propagated", "isolated", "tolerance"]
     assert lines[-1].startswith("numpy:float32 and torch:float64 agree")
 

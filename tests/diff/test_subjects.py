@@ -11,7 +11,7 @@ from headwise_models import load
 from support import on, run_command
 from tiny_models import save_byte_tokenizer, save_random, save_tiny
 
-PASSES = ["forward", "backward", "relevance", "relevance_gradient", "decode"]
+PASSES = ["forward", "backward", "relevance", "relevance_gradient", "inference", "decode"]
 
 
 def passes_of(result):
@@ -22,7 +22,7 @@ def test_every_stage_of_every_pass_is_listed_in_the_order_in_which_it_ran(rng):
     result = hw.diff("reference", "numpy", hw.MultiHeadAttention(8, 2, causal=True), rng.normal(size=(1, 5, 8)))
     stages = ["q_proj", "k_proj", "v_proj", "rope_q", "rope_k", "context", "out_proj"]
     for name in PASSES:
-        expected = [*stages, "(output)"] if name in ("forward", "decode") else [*stages[::-1], "(input)"]
+        expected = [*stages, "(output)"] if name in ("forward", "inference", "decode") else [*stages[::-1], "(input)"]
         assert [stage.stage for stage in result.stages if stage.pass_name == name] == expected
 
 
@@ -69,7 +69,7 @@ def test_another_rule_is_run_where_it_is_supported_and_noted_where_it_is_not(rng
     config, x = hw.LRPConfig(rule="gamma"), rng.normal(size=(1, 3, 8))
     assert "relevance" in passes_of(hw.diff("numpy", "torch:float64", hw.Linear(8, 4, seed=0), x, config=config))
     result = hw.diff("numpy", "torch", hw.MultiHeadAttention(8, 2), x, config=config)
-    assert passes_of(result) == ["forward", "backward"]
+    assert passes_of(result) == ["forward", "backward", "inference"]
     assert "The relevance pass was not compared" in result.notes[0]
 
 
@@ -94,7 +94,7 @@ def test_a_module_with_its_own_passes_is_one_stage(rng):
 
     module, x = hw.Sequential(hw.Linear(4, 4, False, seed=0), Scale()), rng.normal(size=(3, 4))
     result = hw.diff("numpy", "torch", module, x)
-    assert (result.ok, passes_of(result), len(result.notes)) == (True, ["forward", "backward"], 3)
+    assert (result.ok, passes_of(result), len(result.notes)) == (True, ["forward", "backward", "inference"], 3)
     assert hw.diff("numpy", WrongSums(), module, x).culprit.part == "1.weight.grad"
 
 
@@ -154,6 +154,15 @@ def test_a_language_model(family, tmp_path):
     assert (culprit.pass_name, culprit.stage) == ("decode", "layers.0.attention.context")
     refused = run_command("diff", "numpy", "torch", "--model", tmp_path, "--image", "cat.png")
     assert (refused.exit_code, "takes text" in refused.stderr) == (2, True)
+
+
+def test_experts_are_chosen_alike_in_isolation_though_16_bits_choose_others(tmp_path):
+    latent = {"kv_lora_rank": 14, "q_lora_rank": 9, "qk_nope_head_dim": 4, "qk_rope_head_dim": 8, "v_head_dim": 3}
+    experts = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "n_group": 1}
+    save_tiny("DeepseekV3", tmp_path, num_key_value_heads=6, first_k_dense_replace=0, topk_group=1, **latent, **experts)
+    result = hw.diff("numpy", "torch:bfloat16", tmp_path, "The quick brown fox jumps over the lazy dog, twice over.")
+    assert (result.ok, passes_of(result)) == (True, PASSES)
+    assert any(".experts." in stage.stage and stage.propagated == np.inf for stage in result.stages)
 
 
 def test_a_text_classifier(tmp_path):

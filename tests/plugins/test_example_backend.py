@@ -35,7 +35,7 @@ def test_arrays_make_the_round_trip_and_keep_to_their_device(rng):
 def test_every_built_in_module_runs_every_pass_on_arrays_that_refuse_assignment():
     result = hw.diff("reference:float64", "example:float64")
     assert result.ok, (result, result.failures)
-    assert len({stage.pass_name for stage in result.stages}) == 5
+    assert len({stage.pass_name for stage in result.stages}) == 6
 
 
 @pytest.mark.usefixtures("frozen")

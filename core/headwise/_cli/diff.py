@@ -123,7 +123,8 @@ def _report(result: Diff, show_all: bool) -> None:
             ),
         )
         click.echo()
-    for line in (*result.notes, *result.failures[:_MOST_ROWS], str(result)):
+    failures = result.failures[result.culprit is None : _MOST_ROWS]  # with no culprit, the verdict quotes the first
+    for line in (*result.notes, *failures, str(result)):
         click.echo(printable(line))
 
 

@@ -49,7 +49,7 @@ def diff(
         options: keyword arguments of the module's forward pass, such as `padding_mask`.
         config: of the relevance passes; by default `LRPConfig(bias_in_denominator=True)`.
         cases: the names of some of the built-in cases.
-        passes: some of "forward", "backward", "relevance", "relevance_gradient" and "decode". Forward always runs.
+        passes: some of "backward", "relevance", "relevance_gradient", "inference" and "decode"; "forward" always runs.
         tolerance: one limit for every pass, in place of those of the narrower dtype.
     """
     request = Request(subject, x, options, config, cases, passes)

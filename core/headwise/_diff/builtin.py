@@ -93,6 +93,13 @@ CASES: dict[str, Callable[[str], Case]] = {
     "window": lambda name: _case(name, _grouped(window=5, rope=RoPE(500.0, **_HALF_ROPE)), (2, 19)),
     "padded": lambda name: _case(name, _grouped(window=4), (3, 14), padding_mask=_pads(14)),
     "masked": lambda name: _case(name, MultiHeadAttention(24, 3, **_BLANK), (2, 9), mask=_sparse_mask(9)),
+    "head_masks": lambda name: _case(
+        name,
+        MultiHeadAttention(24, 3, num_kv_heads=1, causal=True, **_BLANK),
+        (3, 12),
+        padding_mask=_pads(12),
+        mask=np.stack([np.roll(_sparse_mask(12), head, axis=1) for head in range(3)]),
+    ),
     "long": lambda name: _case(name, MultiHeadAttention(8, 2, num_kv_heads=1, causal=True, **_BLANK), (1, 1030), 8),
     "cplrp": lambda name: _case(name, _grouped(output_gate=True), (1, 10), rule={"attention": "cplrp"}),
     "large_epsilon": lambda name: _case(name, _grouped(), (1, 10), rule={"epsilon": 0.5}),

@@ -15,10 +15,11 @@ from headwise._tolerances import discrepancy, scale_of, tolerance
 
 Runner: TypeAlias = Callable[[Listener], None]
 
-_TOLERANCE_OF = {"decode": "forward", "relevance_gradient": "relevance"}
+_TOLERANCE_OF = {"inference": "forward", "decode": "forward", "relevance_gradient": "relevance"}
 # An array can be zero but for rounding, as the gradient of k's bias is without RoPE. So no array's scale is taken to
 # be less than this share of the largest of its kind in the stage.
 _LEAST_SHARE = 0.1
+_MOST_GROWTH = 1000  # rounding is not expected to leave the result of a pass more than this many tolerances off
 
 
 class _Worst(NamedTuple):
@@ -119,7 +120,7 @@ class Comparison:
         skipped = {name: why for each in outcomes for name, why in each.skipped.items() if name in self.passes}
         if case in ("module", "model"):
             self._notes += [f"The {name} pass was not compared: {why}." for name, why in skipped.items()]
-        finite = True
+        finite, first = True, len(self._stages)
         for (pass_name, stage), parts in recording.stages.items():
             if pass_name not in self.passes or pass_name in skipped:
                 continue
@@ -130,9 +131,24 @@ class Comparison:
             self._stages.append(StageDiff(case, pass_name, stage, worst.part, *errors, self._tolerances[pass_name]))
             if finite and not (finite := all(np.isfinite(p).all() for p in parts.values())) and worst.error < math.inf:
                 self.note(f"Both sides have NaN or infinity from {stage} on, in the {pass_name} pass of {case}.")
+        self._check_effects(self._stages[first:])
+
+    def _check_effects(self, stages: Sequence[StageDiff]) -> None:
+        """Feeding a side replaces its arrays, which hides a kernel that reuses or overwrites an earlier result."""
+        if not all(stage.ok for stage in stages):
+            return
+        judged = [stage for stage in stages if not stage.pass_name.startswith("relevance")]  # that is ill-conditioned
+        far = [stage for stage in judged if (stage.propagated or 0.0) > _MOST_GROWTH * stage.tolerance]
+        if end := next((stage for stage in far if stage.stage in ("(output)", "(input)")), None):
+            start = next(stage for stage in far if stage.pass_name == end.pass_name)
+            self._failures.append(
+                f"{end.case}, {end.pass_name} pass: no stage differs in isolation, yet the sides part from "
+                f"{start.stage} on and end {end.propagated:.1e} apart; a kernel may reuse or overwrite an array, or "
+                "this input may amplify rounding"
+            )
 
     def _check_stages(self, meter: _Meter) -> None:
-        for name in ("forward", "decode"):
+        for name in ("forward", "inference", "decode"):
             if name not in self.passes or name in meter.failures or name in meter.recording.failures:
                 continue
             if unpaired := [stage for each, stage in meter.errors.keys() ^ meter.recording.stages if each == name]:

@@ -16,6 +16,7 @@ from headwise._devices import get_backend
 from headwise._diff.case import Case
 from headwise._diff.side import Side, rounded
 from headwise._errors import HeadwiseError, UnsupportedRuleError
+from headwise._inference import inference
 from headwise._modules.layer import SequenceLayer
 from headwise._modules.module import Module
 from headwise._record import Record
@@ -23,7 +24,7 @@ from headwise._tape import Keep, Observer, Op, Pass, Signals, Tape, Walk
 from headwise.backend import Array
 
 _REVERSE = {"backward": Pass.GRADIENT, "relevance": Pass.RELEVANCE, "relevance_gradient": Pass.MODIFIED_GRADIENT}
-PASSES = ("forward", *_REVERSE, "decode")
+PASSES = ("forward", *_REVERSE, "inference", "decode")
 PARAMETER = ".grad"  # ends the name of a parameter's gradient
 _FOLDED_WIDTH = 4099  # a prime, so that the columns of a weight do not line up
 
@@ -54,10 +55,13 @@ def run_passes(
                 if name == "forward":
                     y, record = module._record_call(side.take(x, precision), dict(case.options), tap)
                     tap.show("(output)", {"output": y})
-                elif name == "decode":
-                    record = None
+                elif name not in _REVERSE:
+                    record = None  # the reverse passes are over, so let go of their memory
                     module._forget()
-                    _decode(case, module, x, tap)
+                    if name == "decode":
+                        _decode(case, module, x, tap)
+                    else:
+                        _infer(module, x, dict(case.options), tap)
                 elif record is None:
                     listener.fail(name, "")
                 else:
@@ -87,6 +91,13 @@ def _reverse(case: Case, module: Module, record: Record, tap: "_Tap") -> None:
     tap.show("(input)", {"x": result.signals[0]} | {name + PARAMETER: grad for name, grad in gradients.items()})
 
 
+def _infer(module: Module, x: NDArray[Any], options: dict[str, Any], tap: "_Tap") -> None:
+    """A forward pass that keeps nothing, for which a backend may have kernels of its own."""
+    with inference():
+        y, _ = module._run(module._wiring(), tap.side.take(x, tap.side.dtype), options, Keep.NOTHING, tap)
+    tap.show("(output)", {"output": y})
+
+
 def _decode(case: Case, module: Module, x: NDArray[Any], tap: "_Tap") -> None:
     """Feed the tokens through a cache: a prompt, a run of several more, and then two single ones."""
     parts = [part for _, part in module.named_modules()]
@@ -106,8 +117,7 @@ def _decode(case: Case, module: Module, x: NDArray[Any], tap: "_Tap") -> None:
             mask = np.asarray(options["mask"])
             options["mask"] = np.broadcast_to(mask, (*mask.shape[:-2], length, length))[..., start:stop, :stop]
         tap.begin_call(start, stop)
-        tokens = tap.side.take(x[:, start:stop], tap.side.dtype)
-        tap.show("(output)", {"output": module._run(module._wire, tokens, options, Keep.NOTHING, tap)[0]})
+        _infer(module, x[:, start:stop], options, tap)
 
 
 class _Tap(Observer):
@@ -142,7 +152,7 @@ class _Tap(Observer):
         fed = self.listener.hear(self.pass_name, stage, parts)
         self.whereabouts = f"in the stage after {stage}"
         return [
-            backend.from_numpy(np.array(fed[name]), backend.dtype_name(own)) if name in fed else own
+            backend.from_numpy(_laid_out_like(parts[name], fed[name]), backend.dtype_name(own)) if name in fed else own
             for name, own in named.items()
         ]
 
@@ -163,6 +173,13 @@ class _Tap(Observer):
         shown = self.show(stage, {name + PARAMETER * last: s if wanted else None for name, last, wanted, s in inputs})
         # Nothing reads a parameter's gradient again, and together they are as large as the model.
         return tuple(None if last else signal for last, signal in zip(is_parameter, shown, strict=True))
+
+
+def _laid_out_like(own: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """A copy of `values` with its axes in the memory order of `own`, so that a fault that depends on it still shows."""
+    copy = np.empty_like(own, values.dtype, shape=values.shape)
+    copy[...] = values
+    return copy
 
 
 def _input_names(op: Op) -> Iterator[str]:

@@ -13,7 +13,7 @@ class StageDiff:
 
     Attributes:
         case: the name of a built-in case, or "module" or "model".
-        pass_name: "forward", "backward", "relevance", "relevance_gradient" or "decode".
+        pass_name: "forward", "backward", "relevance", "relevance_gradient", "inference" or "decode".
         stage: such as "layers.3.attention.rope_q". "(output)" and "(input)" are the ends of a pass.
         part: which of the stage's arrays has the largest `error`, such as "output", "k" or "weight.grad".
         propagated: the error when each side runs on its own values: the effect. None if a side raised before it.
@@ -49,7 +49,7 @@ class Diff:
     Attributes:
         a, b: the sides, such as "torch:bfloat16".
         stages: every stage, by case and pass, in the order in which they ran.
-        failures: what a side raised, and where.
+        failures: what a side raised, and results that are far apart with no stage to blame.
         notes: what was not compared, or is to be read with care.
     """
 
@@ -66,7 +66,7 @@ class Diff:
 
     @property
     def ok(self) -> bool:
-        """Whether every stage is within tolerance, and neither side raised."""
+        """Whether every stage is within tolerance, and there are no failures."""
         return self.culprit is None and not self.failures
 
     def to_dict(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Diff:
     def __str__(self) -> str:
         sides, culprit = f"{self.a} and {self.b}", self.culprit
         if culprit is None and self.failures:
-            return f"{sides} could not be compared in full: {self.failures[0]}"
+            return f"{sides} do not agree: {self.failures[0]}"
         if culprit is None:
             return f"{sides} agree: all {len(self.stages)} stages are within tolerance"
         case = "" if culprit.case in ("module", "model") else f" of the case {culprit.case}"
