@@ -189,3 +189,9 @@ class SumsInFloat16(WithFloat16):
 class SampleIndexWrapsAt16Bits(ReferenceBackend):
     def rope(self, x, cos, sin, interleaved):
         return super().rope(x[np.arange(len(x)).astype(np.uint16)], cos, sin, interleaved)
+
+
+@wrong("extremes", "bias_before_rounding/float16")
+class BiasAddedAfterRounding(WithFloat16):
+    def linear(self, x, weight, bias):
+        return super().linear(x, weight, None) + (0 if bias is None else bias)

@@ -10,7 +10,7 @@ import numpy as np
 
 import headwise as hw
 from headwise.backend import Array
-from headwise_conformance._case import ALL, OPT_IN, case
+from headwise_conformance._case import ALL, NARROW, OPT_IN, case
 from headwise_conformance._checks.signals import noise_like
 from headwise_conformance._oracle.pointwise import ACTIVATIONS, Rope
 from headwise_conformance._subjects import Function, Hosts, Run
@@ -187,6 +187,17 @@ def _(trial: Trial) -> None:
     v = (np.arange(count) >= count // 2).astype(float)[None, None, :, None]
     run = _attention(trial, {"q": np.zeros((1, 1, 1, 1)), "k": np.zeros_like(v), "v": v})
     trial.close("attention", run.outputs["output"], [[[[0.5]]]])
+
+
+@case("extremes/sums/bias_before_rounding", NARROW, size=3)
+def _(trial: Trial) -> None:
+    """If `x W^T` is rounded first, a bias often cancels it to exactly 0, and an output of 0 loses its relevance."""
+    small, weight = 2.0**-12, trial.put(np.ones((2, 2)))
+    x, bias = np.tile([1, small], (2, 3, 1)), -np.ones(2)
+    stepped_x, stepped_bias = (trial.put(np.repeat(host, 2, axis=-1))[..., ::2] for host in (x, bias))
+    layouts = {"packed": (trial.put(x), trial.put(bias)), "stepped": (stepped_x, stepped_bias)}
+    for label, (inputs, added) in layouts.items():
+        trial.close(f"output for {label} arrays", trial.backend.linear(inputs, weight, added), np.full(x.shape, small))
 
 
 @case("relevance/linear/zero_denominator", size=2)
