@@ -1,6 +1,7 @@
 import gc
 import itertools
 import json
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -150,6 +151,12 @@ def test_what_is_wrong_for_every_row_is_said_once(checkpoint, arguments, message
     assert (ran.exit_code, ran.stdout) == (2, "")
     assert message in ran.stderr
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"in.txt": "abc\n"}
+
+
+def test_a_missing_chat_template_is_one_error(checkpoint):
+    folder = shutil.copytree(checkpoint, "plain", ignore=shutil.ignore_patterns("*.jinja"))
+    ran = run_command("explain", folder, "--input", write("in.txt", "a\nb\n"), "--chat")
+    assert (ran.exit_code, ran.stdout, ran.stderr.count("no chat template")) == (2, "", 1)
 
 
 def test_an_unknown_option_or_model_is_refused(model):

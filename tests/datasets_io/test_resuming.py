@@ -106,6 +106,13 @@ def test_other_weights_under_the_same_name_are_refused(checkpoint):
     refused(load("model"), "another model")
 
 
+def test_another_chat_template_is_refused(checkpoint):
+    write_prompts(2)
+    explain_dataset(load(shutil.copytree(checkpoint, "model")), "in.jsonl", OUTPUT, chat=True)
+    write("model/chat_template.jinja", "{{ messages[0].content }}")
+    refused(load("model"), "another model", chat=True)
+
+
 def test_another_input_is_refused(model, whole):
     text = Path("in.jsonl").read_text()
     refused(model, "line 20 of this one differs in its fields", write("a.jsonl", text.replace(": 19", ": 91")))

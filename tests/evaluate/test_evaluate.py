@@ -156,6 +156,7 @@ def test_rollout_is_left_out_where_layers_have_no_attention_weights(tmp_path):
         (PROMPTS, {"methods": ["lime"]}, "'lime'"),
         (PROMPTS, {"methods": "attnlrp"}, "list"),
         (PROMPTS, {"steps": 10**9}, "at most 1000"),
+        (PROMPTS, {"chat": True}, "no chat template"),
         (PROMPTS, {"deletion": "mask"}, "'mask'"),
         (PROMPTS, {"contrasts": ["a"] * 3}, "needs a target"),
     ],

@@ -9,9 +9,9 @@ import click
 
 from headwise._cli.output import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
-from headwise_models._cli.options import check_outputs, ids_option, model_options, refuse
+from headwise_models._cli.options import check_outputs, model_options, refuse
 from headwise_models._datasets.choices import Choices
-from headwise_models._datasets.explainer import check_reads_text
+from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._datasets.reading import PromptFile, Row
 from headwise_models._datasets.running import report_bad_row
 from headwise_models._errors import PromptError
@@ -30,7 +30,7 @@ from headwise_models._scores import SCORES
 @click.option("--target-column", metavar="NAME", help="Where each row's target is.  [default: the predicted one]")
 @click.option("--contrast-column", metavar="NAME", help="Where each row's contrast is.")
 @click.option("--chat", is_flag=True, help="Put each prompt in the model's chat template.")
-@ids_option
+@click.option("--ids", is_flag=True, help="The prompts and targets in --input are token ids.")
 @click.option("--limit", type=click.IntRange(2), help="Use only the first so many rows.")
 @click.option(
     "--method", "methods", type=click.Choice(list(METHODS)), multiple=True, help="Repeatable.  [default: all]"
@@ -73,6 +73,8 @@ def evaluate_command(
         check_input(source)
     loaded = load(model, device=device, dtype=dtype)
     check_reads_text(loaded)
+    if chat:
+        check_chats(loaded)
     choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)
     built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
     with nullcontext(built_in) if source is None else source.rows() as rows:

@@ -5,13 +5,14 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from headwise import ConfigError
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
 from headwise_models._datasets.reading import Row
 from headwise_models._datasets.results import result_line
-from headwise_models._errors import NumericError, PromptError
+from headwise_models._errors import ModelNotFoundError, NumericError, PromptError
 from headwise_models._source import Source
 
 _INDEX = "model.safetensors.index.json"
@@ -21,6 +22,12 @@ _NOT_OPTIONS = ("prompt", "prompts", "targets", "contrasts", "answer")
 def check_reads_text(model: Any) -> None:
     if not hasattr(model, "explain_batch") or not hasattr(model, "tokenizer"):
         raise ConfigError(f"model must be a loaded language model or text classifier, got {model!r}")
+
+
+def check_chats(model: Any, prompt: Any = "a") -> None:
+    if not hasattr(model, "generate"):
+        raise ConfigError(f"chat needs a language model, got {model!r}")
+    model._question(prompt, None, None, chat=True)
 
 
 class RowExplainer:
@@ -47,6 +54,8 @@ class RowExplainer:
         if unknown := [k for k, v in given.items() if k not in (*defaults, *own) and v is not False]:
             raise ConfigError(f"{unknown[0]} is not an option here; the options are {', '.join(defaults)}")
         # What is wrong for every row is said once, here.
+        if chats := bool(given.get("chat")) or self._system is not None:
+            check_chats(model, self._prompt(Row(0, 0, "a", {})))
         question = model._question([0], self.choices.shared["target"], self.choices.shared["contrast"])
         if question.target_id is not None and question.target_id == question.contrast_id:
             raise PromptError("contrast must differ from the target")
@@ -54,7 +63,7 @@ class RowExplainer:
         settings = {k: v for k, v in given.items() if k == "max_new_tokens" or not _is_default(v, defaults.get(k))}
         settings.pop("recompute", None)
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
-        self.run = {"checkpoint": _digest(model._source), "options": settings}
+        self.run = {"checkpoint": _digest(model._source, chats, self._answers), "options": settings}
 
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
@@ -100,16 +109,23 @@ def _plain(value: Any) -> Any:
     return vars(value) if dataclasses.is_dataclass(value) else value.tolist()
 
 
-def _digest(source: Source) -> str:
-    """Of the files' contents, so that a checkpoint may move, but not be trained further in its place."""
-    names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-    names += [] if source.file("tokenizer.json") else ["vocab.txt"]
+def _digest(source: Source, chats: bool, answers: bool) -> str:
+    """Of the files' contents, so that a checkpoint may move, but not be trained further in its place.
+
+    Only files that the run reads take part, since asking for another would need the network.
+    """
+    names = ["config.json", "tokenizer.json"]
+    names += ["vocab.txt"] if not source.file("tokenizer.json") and (source.folder / "vocab.txt").exists() else []
+    names += ["tokenizer_config.json", "chat_template.jinja"] if chats else []
+    names += ["generation_config.json"] if answers else []
     if source.file("model.safetensors") is not None:
         names.append("model.safetensors")
     else:
         names += sorted(set((source.json(_INDEX) or {}).get("weight_map", {}).values()))
     digest = hashlib.sha256()
-    for path in filter(None, map(source.file, names)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+    for name in names:
+        with suppress(ModelNotFoundError):  # offline, a cache cannot always say that a file does not exist
+            if (path := source.file(name)) is not None:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]

@@ -111,12 +111,12 @@ class ResultsFile(Results):
         return result
 
     def _check_run(self, earlier: Mapping[str, Any]) -> None:
-        if earlier.get("checkpoint") != self._run["checkpoint"]:
-            raise self._refusal("comes from another model: the weights, config, tokenizer or chat template differ")
         before, now = earlier["options"], self._run["options"]
         if changed := [name for name in {**before, **now} if before.get(name) != now.get(name)]:
             changes = (f"{name} was {_shown(before, name)} and is now {_shown(now, name)}" for name in changed)
             raise self._refusal(f"was made with other options: {', '.join(changes)}")
+        if earlier.get("checkpoint") != self._run["checkpoint"]:
+            raise self._refusal("comes from another model: the weights, config, tokenizer or chat template differ")
 
     def _refusal(self, cause: str) -> FormatError:
         return FormatError(f"{self._path} {cause}; {_WAY_OUT}")

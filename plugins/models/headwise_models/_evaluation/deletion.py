@@ -14,7 +14,7 @@ from headwise._checks import one_of, whole_number
 from headwise._progress import progress
 from headwise._tape import Keep, Tape, Value
 from headwise_models._attribution import Floats, finite_on_host
-from headwise_models._datasets.explainer import check_reads_text
+from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._errors import PromptError
 from headwise_models._evaluation.methods import METHODS, Ranked, final_state, has_only_softmax_layers, rank_tokens
 from headwise_models._evaluation.result import Evaluation
@@ -56,6 +56,8 @@ def evaluate(
         seed: of the random order and of the bootstrap.
     """
     check_reads_text(model)
+    if chat:
+        check_chats(model)
     score, deletion = one_of("score", score, SCORES), one_of("deletion", deletion, DELETIONS)
     steps, seed = whole_number("steps", steps, 2), whole_number("seed", seed, 0)
     if steps > MOST_STEPS:
@@ -88,8 +90,6 @@ def evaluate(
 
 
 def checked_question(model: Any, prompt: Prompt, target: Any, contrast: Any, chat: bool) -> Question:
-    if chat and not hasattr(model, "generate"):
-        raise ConfigError(f"chat needs a language model, got {model!r}")
     question: Question = model._question(prompt, target, contrast, **({"chat": True} if chat else {}))
     if question.contrast_id is not None and question.target_id in (None, question.contrast_id):
         raise PromptError("a contrast needs a target that differs from it")
