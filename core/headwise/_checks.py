@@ -51,9 +51,16 @@ def causal_window(window: object, causal: bool) -> int | None:
     return whole_number("window", window)
 
 
+def dtype_name(dtype: object) -> str:
+    """From a name, or a NumPy or torch dtype."""
+    if isinstance(dtype, np.dtype):
+        return dtype.name  # without the byte order
+    return str(getattr(dtype, "__name__", dtype)).strip().lower().rpartition(".")[2]
+
+
 def float_dtype(dtype: object, backend: Backend) -> str:
-    """The name of a float dtype that `backend` declares, from a name or a NumPy or torch dtype."""
-    name = str(getattr(dtype, "__name__", dtype)).strip().lower().rpartition(".")[2]
+    """The name of a float dtype that `backend` declares."""
+    name = dtype_name(dtype)
     if name not in backend.dtypes:
         raise ConfigError(f"dtype must be one of {', '.join(backend.dtypes)} on device {backend.name!r}, got {dtype!r}")
     return name

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import float_dtype
+from headwise._checks import dtype_name, float_dtype
 from headwise._devices import Device, backend_of, get_backend
 from headwise._errors import DTypeError, ShapeError
 from headwise.backend import Array
@@ -27,7 +27,9 @@ def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Ar
     Without `dtype`, an array keeps its dtype where the device has it. Other floats become float32.
     """
     backend = get_backend(device)
-    name = dtype if dtype in (None, "bool", "int64") else float_dtype(dtype, backend)
+    name = None if dtype is None else dtype_name(dtype)
+    if name not in (None, "bool", "int64"):
+        name = float_dtype(dtype, backend)
     if (shared := backend.adopt(x)) is not None:
         x = shared
     if backend.owns(x) and not isinstance(x, np.ndarray):
@@ -36,6 +38,6 @@ def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Ar
     if host.dtype.kind not in "biuf":
         raise DTypeError(f"x must hold real numbers or booleans, got dtype {host.dtype}")
     if name is None and host.dtype.kind == "f":
-        own = str(getattr(x, "dtype", "float32")).rpartition(".")[2]
+        own = dtype_name(getattr(x, "dtype", "float32"))
         name = own if own in backend.dtypes else "float32"
     return backend.from_numpy(host, name)

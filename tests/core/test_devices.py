@@ -89,3 +89,14 @@ def test_heavy_libraries_are_not_imported_until_needed():
         "print(sorted({'torch', 'cupy', 'scipy', 'numba', 'matplotlib', 'transformers', 'jinja2'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("name", ["float64", "float32", "bool", "int64"])
+def test_a_dtype_may_be_that_of_another_array(device, name):
+    like = hw.asarray([1, 0], device=device, dtype=name)
+    for dtype in (like.dtype, np.dtype(name), np.dtype(name).type):
+        assert hw.asarray([1, 0], device=device, dtype=dtype).dtype == like.dtype
+
+
+def test_big_endian_data_keeps_its_precision(device):
+    assert hw.to_numpy(hw.asarray(np.array([0.1], ">f8"), device=device)).tolist() == [0.1]
