@@ -64,3 +64,15 @@ def test_scores_depend_on_distance_alone(shift, layout):
 def test_bad_scaling_is_named(scaling, message):
     with pytest.raises(hw.ConfigError, match=message):
         hw.RoPE(scaling=scaling)
+
+
+def test_an_offset_does_not_wrap_narrow_positions():
+    rope, x = hw.RoPE(), np.ones((1, 4), np.float32)
+    assert np.array_equal(rope(x, offset=100, positions=np.uint8([200])), rope(x, offset=300))
+
+
+def test_a_changed_theta_counts_at_the_same_positions():
+    rope, x = hw.RoPE(), np.ones((3, 4), np.float32)
+    rope(x)
+    rope.theta = 2.0
+    assert np.array_equal(rope(x), hw.RoPE(2.0)(x))

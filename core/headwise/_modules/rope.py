@@ -72,15 +72,17 @@ class RoPE(Module):
             host = host.reshape(shape[0], *[1] * (len(shape) - 3), shape[-2])
         else:
             has_shape("positions", host.shape, shape[-2])
+        host = host.astype(np.int64, copy=False)  # a narrower type would wrap round
         if offset != 0:
             host = host + whole_number("offset", offset, 0)
         dtype = "float64" if tape.backend.dtype_name(x.data) == "float64" else "float32"
-        cos, sin = self._tables(tape.backend, dtype, shape[-1], host.astype(np.int64, copy=False))
+        cos, sin = self._tables(tape.backend, dtype, shape[-1], host)
         return tape.apply("", RopeOp(cos, sin, self.layout == "interleaved"), x)
 
     def _tables(self, backend: Backend, dtype: str, width: int, positions: NDArray[np.int64]) -> tuple[Array, Array]:
         """cos and sin, from float64 angles. The latest are kept, since every layer of a pass asks for the same."""
-        key, latest = (backend, dtype, width, positions.shape, positions.tobytes()), self._latest
+        options = (self.theta, self.rotary_dim, self.max_positions)
+        key, latest = (backend, dtype, width, options, positions.shape, positions.tobytes()), self._latest
         if latest is None or latest[0] != key:
             if positions.min() < 0:
                 raise ConfigError(f"positions must not be negative, got {positions.min()}")
