@@ -94,6 +94,15 @@ def boolean_array(name: str, array: object, backend: Backend) -> Array:
     return native_array(name, array, backend, "bool")
 
 
+def score_mask(mask: object, backend: Backend, scores: Sequence[int]) -> Array:
+    """A caller's `mask` as a 4-D array that broadcasts to `scores`. Axes that only repeat are cut to size 1."""
+    native = boolean_array("mask", mask, backend)
+    shape = broadcasts_to("mask", native.shape, scores)
+    steps = getattr(native, "strides", None) or getattr(native, "stride", tuple)()
+    distinct = native[(*(slice(None) if step else slice(0, 1) for step in steps), ...)]
+    return backend.xp.reshape(distinct, (*shape[: len(shape) - native.ndim], *distinct.shape))
+
+
 def has_shape(name: str, found: Sequence[int], *expected: int | str) -> None:
     """In `expected`, a name stands for any positive size, and a leading "..." for any number of axes."""
     open_ended = expected[:1] == ("...",)

@@ -197,3 +197,19 @@ def test_threads_may_share_a_module(layer, rng):
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(layer, inputs))
     assert all(relative_error(y, layer(x)) < 1e-6 for x, y in zip(inputs, outputs, strict=True))
+
+
+def test_the_caller_may_refill_its_mask(layer, x, rng):
+    mask = hw.asarray(rng.random((5, 5)) > 0.4, device=layer.device)
+    y = layer(x, mask=mask)
+    before = layer.backward(y), layer.last_attention_weights()
+    mask[...] = True
+    after = layer.backward(y), layer.last_attention_weights()
+    assert all(relative_error(a, b) == 0 for a, b in zip(after, before, strict=True))
+
+
+def test_a_broadcast_mask_is_kept_at_its_own_size(layer, x):
+    keys = hw.asarray([True, False, True, True, False], device=layer.device)
+    y = layer(x, mask=layer.backend.xp.broadcast_to(keys, (2, 2, 5, 5)))
+    assert tuple(layer._last_attention.visibility.mask.shape) == (1, 1, 1, 5)
+    assert relative_error(y, layer(x, mask=keys)) == 0

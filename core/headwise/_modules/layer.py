@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import boolean_array, broadcasts_to, has_shape, whole_number
+from headwise._checks import has_shape, score_mask, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, StateError
 from headwise._graph import OpType
@@ -147,9 +147,9 @@ class SoftmaxLayer(SequenceLayer):
     def _visibility(self, tape: Tape, span: Span, mask: Array | None) -> Visibility:
         if mask is not None:
             keys = span.length + (0 if span.cache is None else span.cache.offset)
-            mask = boolean_array("mask", mask, tape.backend)
-            shape = broadcasts_to("mask", mask.shape, (span.batch, self.num_heads, span.queries, keys))
-            mask = tape.backend.xp.reshape(mask, shape)
+            mask = score_mask(mask, tape.backend, (span.batch, self.num_heads, span.queries, keys))
+            if tape.recording:  # the caller may refill its mask before a reverse pass
+                mask = tape.backend.copy(mask)
             if span.cache is not None:
                 mask = span.cache._mask_keys(mask, span.batch, span.length)
         return padded_visibility(tape.backend, span.real_keys, span.queries, self.causal, self.window, mask)

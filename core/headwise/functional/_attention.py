@@ -1,6 +1,6 @@
 """Scaled dot-product attention."""
 
-from headwise._checks import boolean_array, broadcasts_to, causal_window, finite_number, has_shape
+from headwise._checks import broadcasts_to, causal_window, finite_number, has_shape, score_mask
 from headwise._devices import Device
 from headwise._errors import ShapeError
 from headwise._ops.attention import AttentionOp
@@ -39,8 +39,7 @@ def attention(
     tape, (queries, keys, values) = call.tape, attention_operands(call, q, k, v)
     scores = (*queries.shape[:3], keys.shape[2])
     if mask is not None:
-        mask = boolean_array("mask", mask, tape.backend)
-        mask = tape.backend.xp.reshape(mask, broadcasts_to("mask", mask.shape, scores))
+        mask = score_mask(mask, tape.backend, scores)
     added = None
     if bias is not None:
         added = call.array("bias", bias)
