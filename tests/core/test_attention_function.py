@@ -125,3 +125,23 @@ def test_the_device_is_read_off_the_arrays():
     out = hw.functional.attention(q, q, q)
     assert isinstance(out, torch.Tensor)
     assert not out.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("key_count", "options"),
+    [
+        (2, {"causal": True}),
+        (3, {"causal": True, "mask": [False, True, True]}),
+        (3, {"mask": [[False], [True], [True]]}),
+    ],
+)
+def test_a_nan_in_a_query_that_sees_no_key_stays_out_of_the_reverse_passes(device, key_count, options, rng):
+    q, (k, v) = rng.normal(size=(1, 2, 3, 4)), rng.normal(size=(2, 1, 2, key_count, 4))
+    results = []
+    for filler in (0.0, np.nan):
+        q[:, :, 0] = filler
+        out, pull = hw.functional.vjp(
+            hw.functional.attention, *(hw.asarray(a, device=device) for a in (q, k, v)), **options
+        )
+        results.append([hw.to_numpy(a) for a in (out, *pull.backward(out + 1), *pull.propagate_relevance(out))])
+    assert all(np.allclose(found, expected, rtol=0, atol=1e-12) for expected, found in zip(*results, strict=True))

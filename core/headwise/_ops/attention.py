@@ -1,5 +1,7 @@
 """Scaled dot-product attention."""
 
+from dataclasses import replace
+
 from headwise._tape import Op, Signals, Tape, Walk
 from headwise.backend import Array, AttentionCall, AttentionSignals, Backend, Visibility
 
@@ -18,6 +20,12 @@ class AttentionOp(Op):
         self.call = AttentionCall(q, k, v, self.scale, self.visibility, bias)
         self.out, self.saved = backend.attention(self.call, tape.recording and not tape.cached)
         return self.out
+
+    def clear_blind_queries(self) -> None:
+        """Keep a NaN in a query that saw no key out of the reverse passes. Had it seen one, its output would be NaN."""
+        xp, q = self.backend.xp, self.call.q
+        kept = xp.isfinite(q) | xp.any(self.out != 0, axis=-1, keepdims=True)
+        self.call = replace(self.call, q=xp.where(kept, q, 0.0))
 
     def weights(self) -> Array:
         return self.backend.attention_weights(self.call)

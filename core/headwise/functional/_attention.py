@@ -46,7 +46,10 @@ def attention(
         added = reshape(tape, added, *broadcasts_to("bias", added.shape, scores))
     factor = queries.shape[3] ** -0.5 if scale is None else finite_number("scale", scale)
     op = AttentionOp(factor, Visibility(bool(causal), causal_window(window, causal), mask))
-    return call.finish(tape.apply("", op, queries, keys, values, added))
+    out = tape.apply("", op, queries, keys, values, added)
+    if tape.recording and (mask is not None or (causal and scores[2] > scores[3])):
+        op.clear_blind_queries()
+    return call.finish(out)
 
 
 def attention_operands(call: Call, q: Array, k: Array, v: Array) -> tuple[Value, Value, Value]:
