@@ -1,13 +1,16 @@
 """Modules that hold a row of other modules, named "0", "1" and so on."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from headwise._devices import Device
 from headwise._errors import ConfigError, DeviceError, DTypeError
 from headwise._lrp import RULES
-from headwise._modules.layer import AttentionLayer
+from headwise._modules.layer import AttentionLayer, SequenceLayer
 from headwise._modules.module import Module
+from headwise._modules.padding import Padding
+from headwise._ops.layout import keep_where
 from headwise._tape import Tape, Value
 from headwise.backend import Array
 
@@ -51,13 +54,36 @@ class Sequential(ModuleList[Module]):
                 raise DeviceError(f"every module must be on device {self.device!r}, got a {kind} on {module.device!r}")
             if module.dtype != self.dtype:
                 raise DTypeError(f"every module must have dtype {self.dtype}, got a {kind} in {module.dtype}")
+        cached = [
+            m for module in modules for _, m in module.named_modules() if isinstance(m, SequenceLayer) and m.use_cache
+        ]
+        if len(set(cached)) < len(cached):
+            raise ConfigError(
+                "a layer with use_cache=True has one cache, so it can take only one place in a Sequential"
+            )
 
     def forward(self, x: Array, *, padding_mask: Array | None = None) -> Array:
-        """`padding_mask` goes to each attention layer inside."""
+        """Pads enter as zeros, and `padding_mask` goes to each module whose `forward` takes it."""
         return self._forward(x, padding_mask=padding_mask)
 
     def _wire(self, tape: Tape, x: Value, *, padding_mask: Any = None) -> Value:
+        if (padding := Padding.of(tape.backend, padding_mask, *x.shape[:-1])) is not None:
+            x = keep_where(tape, x, padding.kept)  # or a NaN there would reach the first weights' gradients
         for name, module in self._children():
-            takes_it = padding_mask is not None and isinstance(module, AttentionLayer | Sequential)
+            takes_it = padding_mask is not None and _takes_padding_mask(name, module)
             x = tape.run(name, module, x, **({"padding_mask": padding_mask} if takes_it else {}))
         return x
+
+
+def _takes_padding_mask(name: str, module: Module) -> bool:
+    if not module._is_foreign:
+        return isinstance(module, AttentionLayer | Sequential)
+    arguments = inspect.signature(module.forward).parameters
+    if "padding_mask" in arguments:
+        return True
+    attends = any(isinstance(part, AttentionLayer) for _, part in module.named_modules())
+    if attends and not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
+        raise ConfigError(
+            f"{type(module).__name__} (at {name}) holds an attention layer, so its forward must take padding_mask"
+        )
+    return attends

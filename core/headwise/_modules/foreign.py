@@ -21,6 +21,9 @@ class ForeignOp(Op):
 
     def forward(self, tape: Tape, x: Array) -> Array:
         self.x = x
+        own_cache = any(getattr(part, "use_cache", False) for _, part in self.module.named_modules())
+        if own_cache or self.options.get("cache") is not None:  # a replay would add the tokens again
+            tape.cached = True
         return self.module.forward(x, **self.options)
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
