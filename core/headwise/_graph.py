@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from headwise._errors import ConfigError, ShapeError, StateError
+from headwise._checks import has_shape
+from headwise._errors import ConfigError, DeviceError, ShapeError, StateError
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._tape import Pass
 from headwise.backend import Array
@@ -54,11 +55,13 @@ class Graph:
 
     def input(self, x: Array) -> Node:
         """Add a leaf for `x`."""
-        self._nodes.append(Node(len(self._nodes), tuple(x.shape)))
+        self._nodes.append(Node(len(self._nodes), _shape("x", x)))
         return self._nodes[-1]
 
     def nodes(self, op_type: OpType | None = None) -> list[Node]:
         """The nodes of one kind, or all of them, in the order in which they were added."""
+        if op_type is not None and not isinstance(op_type, OpType):
+            raise ConfigError(f"op_type must be an OpType, such as OpType.ATTENTION, got {op_type!r}")
         return [node for node in self._nodes if op_type in (None, node.op_type)]
 
     def backward(self, node: Node, grad: Array) -> Array:
@@ -81,7 +84,7 @@ class Graph:
         self, module: Module, x: Array, parent: Node, call: Callable[[], tuple[Array, Record]]
     ) -> tuple[Array, Node]:
         self._check(parent)
-        if tuple(getattr(x, "shape", parent.shape)) != parent.shape:
+        if _shape("x", x) != parent.shape:
             raise ShapeError(f"x must have the shape of its node, {parent.shape}, got {tuple(x.shape)}")
         y, record = call()
         node = Node(len(self._nodes), tuple(y.shape), module.op_type, module, parent)
@@ -91,12 +94,17 @@ class Graph:
 
     def _walk(self, kind: Pass, node: Node, signal: Array, config: LRPConfig) -> Array:
         self._check(node)
-        signals, results = {node: signal}, []
+        name = "grad" if kind is Pass.GRADIENT else "relevance"
+        has_shape(name, _shape(name, signal), *node.shape)
+        start, signals, results = node, {node: signal}, []
         while node.module is not None and node.parent is not None:
             result = node.module._reverse(self._records[node], kind, signal, config)
             results.append((node.module, result))
             node, signal = node.parent, result.signals[0]
             signals[node] = signal
+        if start in self._records:  # the caller may refill its array
+            backend = self._records[start].tape.backend
+            signals[start] = backend.copy(backend.detach(signals[start]))
         for module, result in results:  # only now, so that a walk that is refused half way changes nothing
             module._accumulate(result.gradients)
         self._signals[kind].update(signals)
@@ -111,3 +119,9 @@ class Graph:
     def _check(self, node: Node) -> None:
         if not isinstance(node, Node) or self._nodes[node.index : node.index + 1] != [node]:
             raise ConfigError(f"node must be a node of this graph, got {node!r}")
+
+
+def _shape(name: str, array: Array) -> tuple[int, ...]:
+    if not hasattr(array, "shape"):
+        raise DeviceError(f"{name} must be an array, got a {type(array).__name__}; convert it with hw.asarray")
+    return tuple(array.shape)

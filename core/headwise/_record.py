@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headwise._checks import has_shape, native_array
-from headwise._errors import ConfigError
+from headwise._errors import ConfigError, StateError
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._tape import Pass, Reversed, Tape, Value
 from headwise.backend import Array
@@ -30,6 +30,8 @@ class Record:
             has_shape(name, signal.shape, *output.shape)
             seeds.append((output, signal if kind is Pass.GRADIENT else backend.widen(signal)))
         result = self.tape.reverse(kind, seeds, self.inputs, config)
+        if any(not backend.owns(p.data) or p.data.dtype != d.dtype for p, d in result.gradients.items()):
+            raise StateError("a parameter has changed its device or dtype since this forward pass; run it again")
         # An identity rule hands back the caller's own array.
         fresh = [backend.copy(s) if any(s is seed for _, seed in seeds) else s for s in result.signals]
         return Reversed(fresh, result.gradients)

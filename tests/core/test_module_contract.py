@@ -213,3 +213,28 @@ def test_a_broadcast_mask_is_kept_at_its_own_size(layer, x):
     y = layer(x, mask=layer.backend.xp.broadcast_to(keys, (2, 2, 5, 5)))
     assert tuple(layer._last_attention.visibility.mask.shape) == (1, 1, 1, 5)
     assert relative_error(y, layer(x, mask=keys)) == 0
+
+
+def test_a_graph_keeps_its_own_signal_and_checks_its_arguments(layer, x):
+    graph = hw.Graph()
+    leaf = graph.input(x)
+    y, node = layer.forward_traced(x, leaf, graph)
+    graph.backward(node, y)
+    y[...] = 0
+    assert relative_error(graph.gradient(node), layer(x)) < 1e-6
+    with pytest.raises(hw.DeviceError, match="got a list"):
+        graph.input([1.0])
+    with pytest.raises(hw.ConfigError, match="OpType"):
+        graph.nodes("attention")
+    with pytest.raises(hw.ShapeError, match="grad must"):
+        graph.backward(leaf, x[:1])
+
+
+@pytest.mark.parametrize("move", ["dtype", "device"])
+def test_a_trace_gives_no_gradient_to_a_module_that_has_moved(layer, x, move):
+    graph = hw.Graph()
+    y, node = layer.forward_traced(x, graph.input(x), graph)
+    layer.to(dtype="float64") if move == "dtype" else layer.to("numpy" if layer.device == "torch" else "torch")
+    with pytest.raises(hw.StateError, match="changed its device or dtype"):
+        graph.backward(node, y)
+    assert all(parameter.grad is None for parameter in layer.parameters())
