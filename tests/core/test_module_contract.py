@@ -238,3 +238,18 @@ def test_a_trace_gives_no_gradient_to_a_module_that_has_moved(layer, x, move):
     with pytest.raises(hw.StateError, match="changed its device or dtype"):
         graph.backward(node, y)
     assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+def test_a_window_layer_can_be_copied_after_a_forward_pass(device, x):
+    layer = hw.ShiftedWindowAttention(8, 2, 5, seed=0, device=device)
+    y = layer(x)
+    assert relative_error(copy.deepcopy(layer)(x), y) == 0
+
+
+def test_a_shallow_copy_of_a_cache_goes_on_independently(layer, x):
+    cache = layer.new_cache()
+    layer(x[:, :3], cache=cache)
+    twin = copy.copy(cache)
+    layer(x[:, 3:4], cache=cache)
+    layer(-x[:, 3:4], cache=twin)
+    assert relative_error(layer(x[:, 4:], cache=cache), layer(x)[:, 4:]) < 1e-5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -40,9 +39,13 @@ class Cache(ABC):
 
     def copy(self) -> Self:
         """A cache with the same past, which goes on independently."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin._hold(tuple(self._backend.copy(array) for array in self._live()))
         return twin
+
+    def __copy__(self) -> Self:
+        return self.copy()  # two caches on one buffer would overwrite each other's tokens
 
     def select(self, rows: Any) -> Self:
         """Keep these rows of the batch, in this order; they may repeat. It works in place, and returns the cache."""

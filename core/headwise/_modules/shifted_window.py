@@ -11,7 +11,19 @@ from headwise._modules.windows import Extent, Partition, Window
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where, merge_heads, split_heads
 from headwise._tape import Tape, Value
-from headwise.backend import Array
+from headwise.backend import Array, Visibility
+
+
+class _WindowAttentionOp(AttentionOp):
+    """Attention whose batch is the windows of `batch` samples."""
+
+    def __init__(self, scale: float, visibility: Visibility, batch: int) -> None:
+        super().__init__(scale, visibility)
+        self.batch = batch
+
+    def weights_by_sample(self) -> Array:
+        xp, weights = self.backend.xp, self.weights()
+        return xp.permute_dims(xp.reshape(weights, (self.batch, -1, *weights.shape[1:])), (0, 2, 1, 3, 4))
 
 
 class ShiftedWindowAttention(AttentionLayer):
@@ -73,7 +85,7 @@ class ShiftedWindowAttention(AttentionLayer):
         self.position_bias = (
             start.constant(0.0, self._window.offset_count, self.num_heads) if relative_position_bias else None
         )
-        self._last_attention: tuple[AttentionOp, int] | None = None  # with the batch size
+        self._last_attention: _WindowAttentionOp | None = None
 
     @property
     def window_size(self) -> Extent:
@@ -99,9 +111,7 @@ class ShiftedWindowAttention(AttentionLayer):
         """
         if self._last_attention is None:
             raise StateError("there are no attention weights yet; call the module first, outside inference()")
-        (op, batch), xp = self._last_attention, self.backend.xp
-        weights = op.weights()
-        return xp.permute_dims(xp.reshape(weights, (batch, -1, *weights.shape[1:])), (0, 2, 1, 3, 4))
+        return self._last_attention.weights_by_sample()
 
     def _forget(self) -> None:
         super()._forget()
@@ -120,11 +130,12 @@ class ShiftedWindowAttention(AttentionLayer):
         k = split_heads(tape, tape.run("k_proj", self.k_proj, x), self.num_kv_heads)
         v = split_heads(tape, tape.run("v_proj", self.v_proj, x), self.num_kv_heads)
         table = tape.parameter(self.position_bias)
-        op = AttentionOp(self.scale, partition.visibility(tape.backend, padding, self.mask_wrapped, self.mask_filler))
+        visibility = partition.visibility(tape.backend, padding, self.mask_wrapped, self.mask_filler)
+        op = _WindowAttentionOp(self.scale, visibility, partition.batch)
         context = tape.apply("context", op, q, k, v, None if table is None else window.spread(tape, table))
         merged = partition.join(tape, merge_heads(tape, context))
 
-        remembered = (op, partition.batch) if tape.keeps_everything else None
+        remembered = op if tape.keeps_everything else None
         tape.defer(lambda: setattr(self, "_last_attention", remembered))
         return tape.run("out_proj", self.out_proj, keep_where(tape, merged, kept))
 
