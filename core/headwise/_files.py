@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a new file beside `path`, which takes its place only if the block succeeds."""
     target = Path(path).expanduser().resolve()
+    if os.path.exists(target) and not os.path.isfile(target):  # a device or a pipe would be replaced, not written to
+        raise FileError(f"cannot write {path}: it is a folder, a device or a pipe, not a file")
     draft = target.with_name(f".{target.stem[:64]}.{secrets.token_hex(4)}{target.suffix}")
     try:
         draft.touch()
@@ -26,6 +29,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

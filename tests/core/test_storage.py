@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -91,3 +92,16 @@ def test_a_truncated_or_missing_file_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(hw.FormatError, match="truncated"):
         hw.load_module(path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs pipes and file modes")
+def test_saving_keeps_a_files_mode_and_replaces_nothing_but_a_file(tmp_path):
+    private, pipe = tmp_path / "private", tmp_path / "pipe"
+    private.touch(0o600)
+    hw.Linear(2, 2).save(private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    for path in (pipe, tmp_path):
+        with pytest.raises(hw.FileError, match="not a file"):
+            hw.Linear(2, 2).save(path)
+    assert pipe.is_fifo()
