@@ -24,7 +24,9 @@ _HARMLESS = re.compile(
     r"|past|scores)|architectures|model_type|(torch_)?dtype|use_cache|initializer_range|pretraining_tp|return_dict.*"
     r"|task_specific_params|id2label|label2id|problem_type|finetuning_task|gradient_checkpointing|tokenizer_class"
     r"|is_llama_config|transformers\.js_config|unsloth_.*|chunk_size_feed_forward|attn_implementation|do_sample"
-    r"|(max|min)_length|temperature|top_[kp]|num_beams"
+    r"|(max|min)_length|temperature|top_[kp]|typical_p|num_(beams|beam_groups|return_sequences|labels)|early_stopping"
+    r"|(length|repetition|diversity)_penalty|no_repeat_ngram_size|bad_words_ids|max_(new_tokens|sequence_length)"
+    r"|torchscript|use_bfloat16"
 )
 # Keys that change the maths wherever they are used. If one is set and the family has not read it, loading stops.
 _MATHS = re.compile(

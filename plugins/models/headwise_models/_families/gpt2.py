@@ -20,7 +20,7 @@ _FUSED = ("attention.q_proj", "attention.k_proj", "attention.v_proj")  # side by
 def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> LanguageModel:
     config = checkpoint._config
     config.require("add_cross_attention", False)
-    config.ignore("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
+    config.ignore("is_decoder", "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
     width, heads, context = config.size("n_embd", 768), config.size("n_head", 12), config.size("n_positions", 1024)
     eps, tied = config.number("layer_norm_epsilon", 1e-5), config.flag("tie_word_embeddings", True)
     hidden, activation = config.size("n_inner", 4 * width), config.activation("activation_function", "gelu_new")

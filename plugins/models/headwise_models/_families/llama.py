@@ -44,10 +44,9 @@ def _windows(config: Config, family: str, count: int) -> list[int | None]:
     if family == "llama":
         return [None] * count
     window = None if config.is_null("sliding_window") else config.size("sliding_window", 4096)
-    if family == "mistral":
-        return [window] * count
-    window = window if config.flag("use_sliding_window", False) else None
-    first = config.size("max_window_layers", 28, least=0)
+    first = 0 if family == "mistral" else config.size("max_window_layers", 28, least=0)
+    if family != "mistral" and not config.flag("use_sliding_window", False):
+        window = None
     kinds = config.get(
         "layer_types", ["sliding_attention" if window and i >= first else "full_attention" for i in range(count)]
     )
