@@ -22,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # Pillo
 
 def open_picture(image: object) -> Image:
     """An RGB copy of a file, a Pillow image, or an array (rows, cols) or (rows, cols, 1 to 4 channels)."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     is_path = isinstance(image, str | os.PathLike)
     name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the image"
@@ -39,7 +39,7 @@ def open_picture(image: object) -> Image:
         raise
     except FileNotFoundError as error:
         raise MissingFileError(f"the picture {name} does not exist") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise FormatError(f"{name} is damaged, or is not a picture in {', '.join(formats)}; convert it") from error
     except Image.DecompressionBombError as error:
         raise PromptError(f"{name} has more pixels than the limit of {MOST_PIXELS:,}; scale it down") from error
