@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from headwise import ConfigError, LRPConfig, Module
 from headwise._modules.layer import SoftmaxLayer
 from headwise._ops.attention import AttentionOp
+from headwise._ops.softmax import SoftmaxOp
 from headwise._tape import Keep, Observer, Op, Pass, Signals, Tape, Walk
 from headwise.backend import Array, Backend
 from headwise_models._errors import NumericError, PromptError
@@ -53,7 +54,7 @@ class Trace:
     positioned: list[Floats]  # (N, L) once position embeddings are added; empty if the network has none
     layers: list[Floats]  # (N, tokens) on each block's output; a block that saw fewer tokens saw the final ones
     heads: list[Floats]  # (N, H) on each attention's output
-    softmax: list[Floats]  # (N,) that each softmax attention took in and did not pass on
+    softmax: list[Floats]  # (N,) that each softmax, in attention or in a router, took in and did not pass on
 
     def __add__(self, other: "Trace") -> "Trace":
         """Relevance is linear in the score, so this is the trace of two scores' sum."""
@@ -72,10 +73,10 @@ class _Readings:
 
 
 class _Taps(Observer):
-    """Reads relevance off the stages "positions", "output" (a block's) and "context" (the heads')."""
+    """Reads relevance off the stages "positions", "output" (a block's) and "context" (the heads'), and a router's softmax."""
 
-    def __init__(self, step: Callable[[], None], wants_maps: bool) -> None:
-        self._step, self._wants_maps = step, wants_maps
+    def __init__(self, rows: int, step: Callable[[], None], wants_maps: bool) -> None:
+        self._rows, self._step, self._wants_maps = rows, step, wants_maps
         self.maps: dict[str, Floats | None] = {}
         self.readings = _Readings()
         # An output lives as long as its op does, so a block that is recomputed leaves nothing here.
@@ -83,7 +84,7 @@ class _Taps(Observer):
 
     def forward(self, tape: Tape, stage: str, op: Op, outputs: tuple[Array, ...]) -> tuple[Array, ...]:
         kind, backend = stage.rpartition(".")[2], tape.backend
-        if kind in ("positions", "output", "context"):
+        if kind in ("positions", "output", "context") or (kind == "scores" and isinstance(op, SoftmaxOp)):
             self._outputs[op] = outputs[0]
         if kind == "context" and self._wants_maps and stage not in self.maps:
             self.maps[stage] = backend.to_numpy(backend.widen(op.weights())) if isinstance(op, AttentionOp) else None
@@ -97,6 +98,8 @@ class _Taps(Observer):
             self.readings.positioned.append(by_token)
         elif kind == "context":
             self.readings.heads.append(walk.backend.xp.sum(by_token, axis=-1))
+        elif kind == "scores":
+            self.readings.softmax.append(self._by_row(walk.backend, by_token))
         else:
             self.readings.layers.append(by_token)
             self._step()
@@ -110,7 +113,14 @@ class _Taps(Observer):
                 if signal is not None
             )
             self.readings.softmax.append(xp.sum(self.readings.heads[-1], axis=1) - passed_on)
+        elif isinstance(op, SoftmaxOp) and op in self._outputs and signals[0] is not None:
+            passed_on = self._by_row(walk.backend, _by_token(walk.backend, walk.kind, signals[0], op.x))
+            self.readings.softmax[-1] = self.readings.softmax[-1] - passed_on
         return signals
+
+    def _by_row(self, backend: Backend, by_token: Array) -> Array:
+        """A router sees the tokens of all rows as one list."""
+        return backend.xp.sum(backend.xp.reshape(by_token, (self._rows, -1)), axis=1)
 
 
 def _by_token(backend: Backend, kind: Pass, signal: Array, value: Array) -> Array:
@@ -142,7 +152,7 @@ class Attribution:
             heads = sum(part.num_heads for _, part in network.named_modules() if isinstance(part, SoftmaxLayer))
             check_map_size(x.shape[0] * heads * x.shape[1] ** 2, _MOST_MAP_WEIGHTS, "in memory")
         self._kind = Pass.RELEVANCE if exact else Pass.MODIFIED_GRADIENT
-        self._taps = _Taps(step, attention_maps)
+        self._taps = _Taps(x.shape[0], step, attention_maps)
         self._tape = Tape(network.backend, Keep.EVERYTHING if exact else Keep.MODIFIED_GRADIENT, self._taps)
         self._input = self._tape.input(x)
         self._output = self._tape.run("", network, self._input, step=step, **options)

@@ -25,7 +25,7 @@ class Account:
     Attributes:
         tokens: what reached the tokens.
         positions: what reached learned position embeddings.
-        softmax: what attention took in and did not pass on. It is zero under CP-LRP.
+        softmax: what attention, and a router's softmax, took in and did not pass on. It is zero under CP-LRP.
         biases: the rest, which biases keep. It includes rounding, and the stabiliser's share under `exact`.
     """
 
