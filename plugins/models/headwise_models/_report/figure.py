@@ -19,14 +19,14 @@ from headwise_models._attribution import Floats
 from headwise_models._explanation import Evidence, Explanation
 from headwise_models._report.view import Report, colour, largest
 
-_WIDTH, _MARGIN, _LINE, _DPI = 9.0, 0.3, 0.27, 120
+WIDTH, MARGIN, _LINE, _DPI = 9.0, 0.3, 0.27, 120
 _MOST_LINES, _MOST_LABELS, _MOST_COLUMNS, _LONGEST_LABEL = 100, 48, 300, 14
-_GREY = "#5c5c5c"
+GREY = "#5c5c5c"
 _Axis = str | list[tuple[int, str]]  # its name, or the position and the text of each entry
-_SCALE = LinearSegmentedColormap.from_list("relevance", np.array([colour(-1), colour(0), colour(1)]) / 255, N=255)
+SCALE = LinearSegmentedColormap.from_list("relevance", np.array([colour(-1), colour(0), colour(1)]) / 255, N=255)
 
 
-class _Lettering:
+class Lettering:
     """Finds installed fonts for the characters of some texts. One that no font has is written as its code point."""
 
     def __init__(self, texts: Iterable[str]) -> None:
@@ -83,7 +83,7 @@ def figure(evidence: Evidence, words: bool) -> Figure:
     view, texts = report.whole, list(report.texts)
     if isinstance(evidence, Explanation):
         texts.append(f" → {evidence.prediction}")
-    lettering = _Lettering([*texts, view.summary, report.caption])
+    lettering = Lettering([*texts, view.summary, report.caption])
     boxes = _flow(texts, lettering)
     first_line = max(0, boxes[-1].line + 1 - _MOST_LINES)
     boxes = [box._replace(line=box.line - first_line) for box in boxes if box.line >= first_line]
@@ -94,19 +94,19 @@ def figure(evidence: Evidence, words: bool) -> Figure:
     matrix_top = maps_top + maps_height + 1.4
     matrix_height = min(0.17 * len(report.steps), 0.17 * _MOST_LABELS)
     height = matrix_top + matrix_height + 1.1 if report.steps else matrix_top - 0.35
-    sheet = _Sheet(height, lettering)
+    sheet = Sheet(height, lettering)
 
     left_out = f"; only the last {_MOST_LINES} lines of text are shown" if first_line else ""
-    sheet.write(_MARGIN, 0.3, lettering.shown(report.caption) + left_out, 8, color=_GREY)
+    sheet.write(MARGIN, 0.3, lettering.shown(report.caption) + left_out, 8, color=GREY)
     summary = lettering.shown(view.summary)
-    sheet.write(_MARGIN, 0.58, summary, 12 * min(1.0, (_WIDTH - 2 * _MARGIN) / lettering.width(summary, 12)))
-    sheet.write(_MARGIN, 0.86, view.account, 9, color=_GREY)
+    sheet.write(MARGIN, 0.58, summary, 12 * min(1.0, (WIDTH - 2 * MARGIN) / lettering.width(summary, 12)))
+    sheet.write(MARGIN, 0.86, view.account, 9, color=GREY)
     top = largest(view.relevance)
-    sheet.legend(_WIDTH - _MARGIN - 1.9, 0.8, top)
+    sheet.legend(WIDTH - MARGIN - 1.9, 0.8, top)
     for box in boxes:
-        x, y = _MARGIN + box.x, text_top + box.line * _LINE
+        x, y = MARGIN + box.x, text_top + box.line * _LINE
         if box.piece < len(report.texts):
-            sheet.fill(x, y, box.width, _LINE - 0.04, _SCALE(0.5 + view.relevance[box.piece] / top / 2))
+            sheet.fill(x, y, box.width, _LINE - 0.04, SCALE(0.5 + view.relevance[box.piece] / top / 2))
         if report.prompt_pieces <= box.piece < len(report.texts):
             sheet.fill(x + 0.01, y + _LINE - 0.05, box.width - 0.02, 0.015, "black")
         sheet.write(x, y + 0.16, box.text, 11)
@@ -115,19 +115,19 @@ def figure(evidence: Evidence, words: bool) -> Figure:
     heads = np.where(np.arange(view.heads.shape[1]) < np.array(evidence.head_counts)[:, None], view.heads, np.nan)
     sheet.heat_map((0.8, maps_top, 2.2, maps_height), "Heads", heads / largest(view.heads), "layer", "head")
     sheet.legend(0.95, maps_top + maps_height + 0.6, largest(view.heads))
-    place = (3.7, maps_top, _WIDTH - _MARGIN - 3.7, maps_height)
+    place = (3.7, maps_top, WIDTH - MARGIN - 3.7, maps_height)
     sheet.heat_map(place, "Layers, each on its own scale", _by_row(view.layers), "layer", labels)
     if report.steps:
         matrix = np.array([np.where(np.arange(len(labels)) < v.seen, v.relevance, np.nan) for v in report.steps])
-        place = (1.3, matrix_top, _WIDTH - _MARGIN - 1.3, matrix_height)
+        place = (1.3, matrix_top, WIDTH - MARGIN - 1.3, matrix_height)
         title = "Evidence for each part of the answer, each on its own scale"
         sheet.heat_map(place, title, _by_row(matrix), labels[report.prompt_pieces :], labels)
     return sheet.figure
 
 
-def _flow(texts: Sequence[str], lettering: _Lettering) -> list[_Box]:
+def _flow(texts: Sequence[str], lettering: Lettering) -> list[_Box]:
     """Lay pieces out in lines. One that is too long for a line is cut into several boxes."""
-    boxes, line, x, room = list[_Box](), 0, 0.0, _WIDTH - 2 * _MARGIN
+    boxes, line, x, room = list[_Box](), 0, 0.0, WIDTH - 2 * MARGIN
     for piece, text in enumerate(texts):
         for part in text.replace("\n", "↵\n").split("\n") if text else ():
             shown = lettering.shown(part)
@@ -154,32 +154,32 @@ def _strongest(values: Floats) -> Floats:
     return np.concatenate(picks, axis=1)
 
 
-class _Sheet:
-    def __init__(self, height: float, lettering: _Lettering) -> None:
-        self.figure = Figure((_WIDTH, height), dpi=_DPI, facecolor="white")
+class Sheet:
+    def __init__(self, height: float, lettering: Lettering) -> None:
+        self.figure = Figure((WIDTH, height), dpi=_DPI, facecolor="white")
         self.figure.set_layout_engine("none")
         self._height, self._lettering = height, lettering
 
     def write(self, x: float, y: float, text: str, size: float, color: str = "black", **options: Any) -> None:
-        self.figure.text(x / _WIDTH, 1 - y / self._height, text, color=color, **self._lettering.style(size), **options)
+        self.figure.text(x / WIDTH, 1 - y / self._height, text, color=color, **self._lettering.style(size), **options)
 
     def fill(self, x: float, y: float, width: float, height: float, shade: Any) -> None:
-        left, bottom, wide, high = self._bounds(x, y, width, height)
+        left, bottom, wide, high = self.bounds(x, y, width, height)
         self.figure.add_artist(Rectangle((left, bottom), wide, high, facecolor=shade, linewidth=0))
 
     def legend(self, x: float, y: float, top: float) -> None:
-        axes = self.figure.add_axes(self._bounds(x, y, 1.9, 0.08))
-        axes.imshow([np.linspace(-1, 1, 255)], cmap=_SCALE, aspect="auto")
+        axes = self.figure.add_axes(self.bounds(x, y, 1.9, 0.08))
+        axes.imshow([np.linspace(-1, 1, 255)], cmap=SCALE, aspect="auto")
         axes.set_axis_off()
-        self.write(x, y + 0.22, f"-{top:.3g} against", 7.5, _GREY)
-        self.write(x + 1.9, y + 0.22, f"for +{top:.3g}", 7.5, _GREY, ha="right")
+        self.write(x, y + 0.22, f"-{top:.3g} against", 7.5, GREY)
+        self.write(x + 1.9, y + 0.22, f"for +{top:.3g}", 7.5, GREY, ha="right")
 
     def heat_map(self, place: tuple[float, ...], title: str, values: Floats, down: _Axis, across: _Axis) -> None:
         """`values` lie in [-1, 1], or are NaN where there is none."""
-        axes, (rows, columns) = self.figure.add_axes(self._bounds(*place)), values.shape
+        axes, (rows, columns) = self.figure.add_axes(self.bounds(*place)), values.shape
         axes.imshow(
             _strongest(values),
-            cmap=_SCALE.with_extremes(bad="#eeeeee"),
+            cmap=SCALE.with_extremes(bad="#eeeeee"),
             vmin=-1,
             vmax=1,
             aspect="auto",
@@ -194,14 +194,14 @@ class _Sheet:
         for axis, labels, turn, length in ((axes.yaxis, down, 0, place[3]), (axes.xaxis, across, 90, place[2])):
             if isinstance(labels, str):
                 axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-                axis.set_label_text(labels, fontsize=8, color=_GREY)
+                axis.set_label_text(labels, fontsize=8, color=GREY)
             elif len(labels) > length / 0.1:  # no room for the texts
                 places = range(0, len(labels), len(labels) // 10)
                 axis.set_ticks(places, [str(labels[place][0]) for place in places])
-                axis.set_label_text("position", fontsize=8, color=_GREY)
+                axis.set_label_text("position", fontsize=8, color=GREY)
             else:
                 short = [s if len(s) <= _LONGEST_LABEL else f"{s[: _LONGEST_LABEL - 1]}…" for _, s in labels]
                 axis.set_ticks(range(len(short)), short, rotation=turn, **self._lettering.style(7.5))
 
-    def _bounds(self, x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
-        return x / _WIDTH, 1 - (y + height) / self._height, width / _WIDTH, height / self._height
+    def bounds(self, x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
+        return x / WIDTH, 1 - (y + height) / self._height, width / WIDTH, height / self._height

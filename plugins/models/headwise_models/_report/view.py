@@ -13,7 +13,7 @@ from headwise_models._words import character_starts, joined, word_starts
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
 _SCORE_NAMES = {"centered": "centered logit", "logit": "logit"}
-_RULES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
+RULE_NAMES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
 
 
 def colour(strength: float) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ class Report:
 
     @property
     def caption(self) -> str:
-        return f"{self.evidence.model}, {_RULES[self.evidence.attention]}"
+        return f"{self.evidence.model}, {RULE_NAMES[self.evidence.attention]}"
 
     def attention(self, view: View) -> list[Floats | None] | None:
         """For each layer that has maps, how much each head looked at each piece as it predicted, (heads, P)."""
