@@ -37,7 +37,7 @@ def test_distilbert_sst2():
     batch = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
     real = batch.attention_mask.bool().numpy()
     expected = peer(batch.input_ids, attention_mask=batch.attention_mask).logits
-    np.testing.assert_allclose(model.logits(batch.input_ids, real), expected, atol=LOGITS, rtol=0)
+    np.testing.assert_allclose(model.logits(batch.input_ids, padding_mask=real), expected, atol=LOGITS, rtol=0)
 
     explanations = model.explain_batch(texts)
     assert [e.prediction for e in explanations] == ["POSITIVE", "NEGATIVE"]

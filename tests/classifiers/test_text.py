@@ -42,7 +42,7 @@ def test_logits_equal_transformers(saved, device, rng):
 def test_pads_may_be_anywhere(model, rng):
     ids, real = rng.integers(20, size=(2, 6)), np.array([[0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 0]], bool)
     expected = np.concatenate([model.logits([row[kept]]) for row, kept in zip(ids, real, strict=True)])
-    assert relative_error(model.logits(ids, real), expected) < EXACT
+    assert relative_error(model.logits(ids, padding_mask=real), expected) < EXACT
 
 
 @pytest.mark.parametrize("attention", ["attnlrp", "cplrp"])

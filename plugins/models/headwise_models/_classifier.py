@@ -15,32 +15,17 @@ from headwise_models._attribution import Attribution, Floats, Trace
 from headwise_models._checkpoint import Checkpoint
 from headwise_models._encoder import Encoder
 from headwise_models._labels import label_index, read_labels
+from headwise_models._model import Model
 from headwise_models._scores import SCORES, Readout, Score
 
 
-class Classifier:
-    """Attributes:
-    name: the hub name or folder that it came from.
-    config: the values of its config.json.
-    labels: the name of each logit.
-    """
+class Classifier(Model):
+    _network: Encoder
 
     def __init__(self, checkpoint: Checkpoint, network: Encoder) -> None:
-        self._source, self._network = checkpoint._source, network
-        self.name, self.config = self._source.name, dict(checkpoint.config)
+        super().__init__(checkpoint, network)
         self.labels = read_labels(checkpoint._config)
         self._readout = Readout(network.head, "label")
-
-    @property
-    def device(self) -> str:
-        return self._network.device
-
-    @property
-    def dtype(self) -> str:
-        return self._network.dtype
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r} on {self.device!r} in {self.dtype}>"
 
     def _label(self, name: str, label: int | str | None) -> int | None:
         return None if label is None else label_index(self.labels, name, label)

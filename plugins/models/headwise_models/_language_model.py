@@ -21,6 +21,7 @@ from headwise_models._decoder import Decoder
 from headwise_models._errors import CheckpointError, PromptError
 from headwise_models._explainer import Explainer
 from headwise_models._explanation import Explanation
+from headwise_models._model import TextModel
 from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each
 from headwise_models._sampling import Sampler
 from headwise_models._scores import Readout
@@ -42,7 +43,7 @@ class Generation:
     token_ids: list[int]
 
 
-class LanguageModel:
+class LanguageModel(TextModel):
     """What `load` returns for a causal language model.
 
     Attributes:
@@ -52,38 +53,18 @@ class LanguageModel:
         eos_token_ids: the tokens at which generation stops.
     """
 
+    _network: Decoder
+
     def __init__(self, checkpoint: Checkpoint, network: Decoder, context_length: int) -> None:
-        self._source, self._network = checkpoint._source, network
-        self.name, self.config = self._source.name, dict(checkpoint.config)
-        self.tokenizer = Tokenizer._from(self._source)
-        self._vocabulary = Vocabulary(
-            network.head.out_features, context_length, self.tokenizer, ChatTemplate(self._source)
-        )
+        super().__init__(checkpoint, network)
+        tokenizer = Tokenizer._from(self._source)
+        self._vocabulary = Vocabulary(network.head.out_features, context_length, tokenizer, ChatTemplate(self._source))
         self._readout = Readout(network.head)
         eos = (self._source.json("generation_config.json") or {}).get("eos_token_id")
         eos = checkpoint._config.get("eos_token_id", []) if eos is None else eos
         self.eos_token_ids = tuple(eos) if isinstance(eos, list) else (eos,)
         if not all(isinstance(token, int) for token in self.eos_token_ids):
             raise CheckpointError(f"eos_token_id must be an id or a list of ids, got {eos!r}")
-
-    @property
-    def device(self) -> str:
-        return self._network.device
-
-    @property
-    def dtype(self) -> str:
-        return self._network.dtype
-
-    @property
-    def vocab_size(self) -> int:
-        return self._vocabulary.size
-
-    @property
-    def context_length(self) -> int:
-        return self._vocabulary.context_length
-
-    def __repr__(self) -> str:
-        return f"<LanguageModel {self.name!r} on {self.device!r} in {self.dtype}>"
 
     def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
         """(N, L) token ids -> (N, L, vocabulary), as an array of the model's device."""

@@ -14,6 +14,7 @@ from headwise_models._classifier import Classifier
 from headwise_models._decoder import lookup
 from headwise_models._encoder import Encoder
 from headwise_models._explanation import Explanation, explanation_of
+from headwise_models._model import TextModel
 from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each, left_padded
 from headwise_models._tokenizer import Tokenizer
 from headwise_models._wordpiece import wordpiece_tokenizer
@@ -32,7 +33,7 @@ class TextEncoder(Encoder):
         return lookup(self.backend, self.embedding.data, ids)
 
 
-class TextClassifier(Classifier):
+class TextClassifier(Classifier, TextModel):
     """What `load` returns for a sequence classifier.
 
     Attributes:
@@ -46,18 +47,10 @@ class TextClassifier(Classifier):
 
     def __init__(self, checkpoint: Checkpoint, network: TextEncoder, context_length: int) -> None:
         super().__init__(checkpoint, network)
-        self.tokenizer = Tokenizer._from(self._source) or wordpiece_tokenizer(self._source)
-        self._vocabulary = Vocabulary(network.embedding.data.shape[0], context_length, self.tokenizer)
+        tokenizer = Tokenizer._from(self._source) or wordpiece_tokenizer(self._source)
+        self._vocabulary = Vocabulary(network.embedding.data.shape[0], context_length, tokenizer)
 
-    @property
-    def vocab_size(self) -> int:
-        return self._vocabulary.size
-
-    @property
-    def context_length(self) -> int:
-        return self._vocabulary.context_length
-
-    def logits(self, ids: Any, padding_mask: Any = None) -> Array:
+    def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
         """(N, L) token ids -> (N, labels), as an array of the model's device. Pads may be on either side."""
         checked = self._vocabulary.ids("ids", ids, "N", "L")
         return self._logits(self._network.embed(checked), padding_mask=padding_mask)
