@@ -14,6 +14,9 @@ from headwise._cli.output import printable
 from headwise._errors import HeadwiseError
 from headwise._registry import registry
 
+# A shell's statuses for SIGINT and SIGPIPE. Click would give 1, which here means that a check failed.
+_INTERRUPTED, _READER_LEFT = 130, 141
+
 
 class _BadInput(click.ClickException):
     exit_code = 2
@@ -26,6 +29,14 @@ class _Group(click.Group):
         except (HeadwiseError, MemoryError) as error:
             lines = (str(error) or "out of memory").splitlines()
             raise _BadInput("\n".join(map(printable, lines))) from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+        except OSError as error:  # such as a full disk under standard output
+            sys.stdout = io.StringIO()  # or else Python would flush it at exit, and fail again
+            if isinstance(error, BrokenPipeError):
+                ctx.exit(_READER_LEFT)
+            raise _BadInput(printable(str(error))) from error
 
 
 def build() -> click.Group:

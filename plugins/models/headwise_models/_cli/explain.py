@@ -124,9 +124,9 @@ def _explain_image(given: dict[str, Any]) -> None:
     if not isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} reads text, so it takes TEXT and not --image")
     explanation = model.explain(picture, **_chosen(given, "gamma", *_METHOD))
-    _print(explanation, given, print_image_explanation)
     if given["png"] is not None:
         explanation.save_png(given["png"])
+    _print(explanation, given, print_image_explanation)
 
 
 def _explain_text(given: dict[str, Any]) -> None:
@@ -147,11 +147,11 @@ def _explain_text(given: dict[str, Any]) -> None:
     else:
         evidence = model.explain(prompt, **options)
 
-    _print(evidence, given, print_explanation)
-    if given["html"] is not None:
+    if given["html"] is not None:  # files come first, since `| head` ends the command as it prints
         evidence.save_html(given["html"])
     if given["png"] is not None:
         evidence.save_png(given["png"], words=given["words"])
+    _print(evidence, given, print_explanation)
 
 
 def _print(explanation: Any, given: dict[str, Any], show: Callable[[Any, list[str]], None]) -> None:

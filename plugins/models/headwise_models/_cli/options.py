@@ -68,7 +68,7 @@ def _real(path: str) -> Path:
 
 def read_prompt(text: str | None, ids: bool) -> str | list[int]:
     """TEXT, or standard input if that is "-", or is absent while input is piped."""
-    if text is None and sys.stdin.isatty():
+    if (text in (None, "-") and sys.stdin is None) or (text is None and sys.stdin.isatty()):
         raise PromptError("there is no prompt: give TEXT, or pipe it in")
     if text is None or text == "-":
         data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)

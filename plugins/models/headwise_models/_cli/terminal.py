@@ -16,6 +16,7 @@ from headwise_models._report.view import Report, account_line, colour, headline,
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.text import Text
 
 _MOST_ROWS = 12
 
@@ -44,7 +45,7 @@ def print_image_explanation(explanation: ImageExplanation, extras: Collection[st
         for axis in (0, 1):
             cells = np.add.reduceat(cells, np.arange(0, cells.shape[axis], side), axis=axis)
         for row in cells / largest(cells):
-            console.print(Text.assemble(*(("  ", _style(strength)) for strength in row)))
+            _echo(console, Text.assemble(*(("  ", _style(strength)) for strength in row)))
         click.echo()
     account = account_line(explanation.account).replace("tokens", "patches")
     _print_summary(console, headline(explanation), account if "account" in extras else "")
@@ -66,9 +67,16 @@ def _print_text(report: Report, with_account: bool) -> None:
     if isinstance(report.evidence, Explanation):
         line.append(" -> ").append(printable(report.evidence.prediction), "bold")
     console = Console(soft_wrap=True)
-    console.print(line)
+    _echo(console, line)
     click.echo()
     _print_summary(console, view.summary, view.account if with_account else "")
+
+
+def _echo(console: "Console", text: "Text") -> None:
+    """Left to write by itself, rich would turn a closed pipe into exit status 1."""
+    with console.capture() as captured:
+        console.print(text)
+    click.echo(captured.get(), nl=False, color=True)
 
 
 def _print_summary(console: "Console", *lines: str) -> None:
@@ -76,7 +84,7 @@ def _print_summary(console: "Console", *lines: str) -> None:
 
     click.echo("\n".join(filter(None, lines)))
     if console.color_system and not console.no_color:
-        console.print(Text.assemble((" for ", _style(1)), " ", (" against ", _style(-1))))
+        _echo(console, Text.assemble((" for ", _style(1)), " ", (" against ", _style(-1))))
 
 
 def _print_strongest(report: Report, noun: str) -> None:
