@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
+from torch.utils.dlpack import from_dlpack
 
 from headwise import BackendUnavailableError
 from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
@@ -74,7 +75,7 @@ class TorchBackend(TiledBackend):
         if self.device.type != "cuda" or isinstance(array, torch.Tensor) or not hasattr(array, "__dlpack_device__"):
             return None
         kind, index = array.__dlpack_device__()
-        return torch.from_dlpack(array) if kind in _DLPACK_GPUS and index == self.device.index else None
+        return from_dlpack(array) if kind in _DLPACK_GPUS and index == self.device.index else None
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
