@@ -1,0 +1,66 @@
+// What the attention kernels share: the call, which keys a query sees, and the arithmetic of one score.
+#pragma once
+#include "tensor.cuh"
+
+struct Range { int first, stop; };
+
+// `_call_struct` in _attention.py writes this layout. Lengths are below 2^30, so sums of two fit an int.
+struct Call {
+    Tensor q, k, v;
+    Tensor bias, mask;      // broadcast to (N, H, Lq, Lk)
+    Tensor key_mask;        // (1, 1, N, Lk)
+    Tensor first_key;       // (1, 1, N, Lq)
+    Index lowest, highest;  // `causal` and `window` as a band: lowest <= key - query <= highest
+    double scale;
+
+    DEVICE int query_count() const { return q.shape[2]; }
+    DEVICE int key_count() const { return k.shape[2]; }
+    DEVICE int group() const { return int(q.shape[1]) / int(k.shape[1]); }
+
+    // The keys that the band shows to any of `count` queries from `first`, and the other way round.
+    DEVICE Range keys_of(int first, int count) const {
+        return {max(first + int(lowest), 0), min(min(first + count, query_count()) + int(highest), key_count())};
+    }
+    DEVICE Range queries_of(int first, int count) const {
+        return {max(first - int(highest), 0), min(min(first + count, key_count()) - int(lowest), query_count())};
+    }
+
+    // Whether a whole tile is visible and has no bias.
+    DEVICE bool is_plain(int query, int queries, int key, int keys) const {
+        return !bias.data && !mask.data && !key_mask.data && !first_key.data && query + queries <= query_count() &&
+               key + keys <= key_count() && key - (query + queries - 1) >= lowest && key + keys - 1 - query <= highest;
+    }
+
+    DEVICE bool sees(Index n, int head, int query, int key) const {
+        if (query >= query_count() || key >= key_count() || key - query < lowest || key - query > highest) return false;
+        if (key_mask.data && !key_mask.as<bool>()[key_mask.at(0, 0, n, key)]) return false;
+        if (first_key.data && key < first_key.as<Index>()[first_key.at(0, 0, n, query)]) return false;
+        return !mask.data || mask.as<bool>()[mask.at(n, head, query, key)];
+    }
+
+    // What is added to the scaled score: the bias, or -inf for a hidden key.
+    DEVICE Real offset(Index n, int head, int query, int key) const {
+        if (!sees(n, head, query, key)) return minus_infinity();
+        return bias.data ? load(bias, bias.at(n, head, query, key)) : 0;
+    }
+
+    // An explicit fma, so that the reverse kernels get the very same bits as the forward did.
+    DEVICE Real score(Real raw, Real offset) const {
+        return offset == minus_infinity() ? offset : fma(raw, Real(scale), offset);
+    }
+};
+
+// What is subtracted before the exponential. A row that has seen no key yet must not compute -inf - -inf.
+DEVICE Real shift_of(Real peak) { return peak == minus_infinity() ? 0 : peak; }
+
+// A row's statistics are its shift and the inverse of its total, which is 0 if it sees no key. They stay apart, as a
+// log-sum-exp would lose the total beside a bias of -1e9.
+DEVICE Real inverse_of(Real total) { return total == 0 ? 0 : 1 / total; }
+
+DEVICE Real normalised(Real sum, Real inverse) { return inverse == 0 ? 0 : sum * inverse; }
+
+// The reverse kernels read one of these for each query. `along` is the dot product of its signal and its output.
+struct alignas(16) Statistics { Real shift, inverse, along, unused; };
+
+// Which operand a reverse kernel computes the signal of. With one each, no two blocks ever add to the same element.
+enum Target { QUERY, KEY, VALUE };
