@@ -1,0 +1,71 @@
+"""The conformance suite on the real backend, with its kernels on the shim.
+
+By default each check runs in one dtype at each warp width, and the dtypes take turns. With HEADWISE_SHIM_EVERY_CASE=1
+every case up to MOST_SIZE runs in every dtype, which takes several times as long.
+"""
+
+import os
+from itertools import groupby
+
+import pytest
+
+import headwise as hw
+import headwise_conformance as conformance
+
+EVERY_CASE = os.environ.get("HEADWISE_SHIM_EVERY_CASE") == "1"
+SMALL, MOST_SIZE = 16, 256
+# Past SMALL: the edges of tiles, more keys than one split, and heads wider than one block.
+LARGER = (
+    "kernel.attention.*.65/",
+    ".1x",
+    ".140x7/",
+    ".9x130/",
+    "width_192_128",
+    "width_80_48",
+    "norm",
+    "rope",
+    "delta",
+)
+GROUPS = sorted({case.group for case in conformance.cases(max_size=SMALL)})
+
+
+def chosen(group, turn):
+    every = [case for case in conformance.cases(max_size=MOST_SIZE) if case.group == group]
+    if EVERY_CASE:
+        return every
+    larger = {case.name for case in conformance.cases(LARGER)}
+    return in_turn([case for case in every if case.size <= SMALL or case.name in larger], turn)
+
+
+def in_turn(cases, turn):
+    checks = [list(dtypes) for _, dtypes in groupby(cases, lambda case: case.name.rpartition("/")[0])]
+    return [dtypes[(index + turn) % len(dtypes)] for index, dtypes in enumerate(checks)]
+
+
+def passes(device, cases):
+    report = conformance.run(device, [case.name for case in cases])
+    assert [f"{result.name}: {result.message}" for result in report.failures] == []
+    assert report.counts["passed"] == len(report.results) >= len(cases) > 0
+
+
+@pytest.mark.parametrize("warp", [32, 64])
+@pytest.mark.parametrize("group", GROUPS)
+def test_group(machine, group, warp):
+    machine.warp = warp
+    passes("cupy", chosen(group, warp // 32))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_tensor_cores(machine, dtype):
+    larger = (
+        ("attention",)
+        if EVERY_CASE
+        else ("causal.33.width_", "window.129/", "causal.140x7/", "padded.65/", "masked.9x130/")
+    )
+    cases = [
+        *conformance.cases(larger, max_size=MOST_SIZE),
+        *conformance.cases(("masks/", "extremes/"), max_size=SMALL),
+    ]
+    passes(hw.get_backend("cupy:tensor-cores"), [case for case in cases if case.dtype == dtype])
+    assert machine.launches["mma_forward"] > 20
+    assert machine.launches["mma_backward"] > 20
