@@ -1,3 +1,4 @@
+import multiprocessing
 import tracemalloc
 
 import numpy as np
@@ -41,3 +42,16 @@ def test_no_pass_holds_a_square_array():
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < length * length  # one byte for each score
+
+
+def test_masks_hold_when_the_batch_is_the_innermost_axis(rng):
+    q, k = (rng.normal(size=(heads, 5, 8, 2)).transpose(3, 0, 1, 2) for heads in (6, 2))
+    assert all(
+        relative_error(a, b) < 1e-8 for a, b in zip(three_passes(q, k), three_passes(q, k, "reference"), strict=True)
+    )
+
+
+def test_a_module_can_be_sent_to_another_process():
+    layer, x = hw.Linear(2, 2, seed=0, device="numpy"), np.ones(2, np.float32)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        np.testing.assert_array_equal(pool.apply(layer, (x,)), layer(x))

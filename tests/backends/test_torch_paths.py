@@ -74,3 +74,11 @@ def test_half_precision(dtype, tolerance, rng):
         results.append((y, layer.backward(native), relevance))
     assert [str(a.dtype) for a in results[0]] == [f"torch.{dtype}", f"torch.{dtype}", "torch.float32"]
     assert np.max([relative_error(a, b) for a, b in zip(*results, strict=True)]) < tolerance
+
+
+def test_a_cache_outlives_inference_mode():
+    layer, x = hw.MultiHeadAttention(8, 2, causal=True, seed=0, device="torch"), torch.linspace(-1, 1, 32).view(1, 4, 8)
+    cache = layer.new_cache()
+    with torch.inference_mode():
+        layer(x[:, :3], cache=cache)
+    assert relative_error(layer(x[:, 3:], cache=cache), layer(x)[:, 3:]) < 1e-6

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from headwise import Backend, get_backend
 from headwise.backend import Array, ReferenceBackend, TiledBackend
 from headwise_numpy import _elementwise
 from headwise_numpy._threads import Workers
@@ -33,6 +34,9 @@ class NumpyBackend(TiledBackend, _Formulas):
 
     def __init__(self) -> None:
         self._workers = Workers()
+
+    def __reduce__(self) -> tuple[Callable[[str], Backend], tuple[str]]:
+        return get_backend, ("numpy",)  # a module that is sent to another process uses that one's threads
 
     def worker_count(self) -> int:
         return self._workers.count()

@@ -87,6 +87,10 @@ class TorchBackend(TiledBackend):
     def widen(self, array: Array) -> Array:
         return array.float() if array.dtype in _HALVES else array
 
+    def write_rows(self, buffer: Array, start: int, rows: Array) -> Array:
+        frozen = buffer.is_inference() and not torch.is_inference_mode_enabled()
+        return super().write_rows(buffer.clone() if frozen else buffer, start, rows)
+
     def erf(self, x: Array) -> Array:
         return torch.erf(x)
 
@@ -96,7 +100,9 @@ class TorchBackend(TiledBackend):
     # Kernels
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return functional.linear(x, weight, bias)
+        if bias is None:
+            return functional.linear(x, weight)
+        return functional.linear(x.contiguous(), weight, bias.contiguous())  # else it rounds before adding the bias
 
     def linear_backward(self, grad: Array, weight: Array) -> Array:
         return grad @ weight.to(grad.dtype)

@@ -177,6 +177,8 @@ class _Tile:
         self.row_slice, self.key_slice = slice(rows.start, rows.stop), slice(keys.start, keys.stop)
         self.q, self.k, self.v = self.rows_of(call.q) * call.scale, k[:, :, self.key_slice], v[:, :, self.key_slice]
         scores = self.q @ self.k.mT
+        # A product may follow its operands' memory order, and masks are written through reshaped views.
+        scores = xp.reshape(xp.reshape(scores, (-1,)), scores.shape)
         self.product_factor = self.sum_factor = None
         if epsilon is not None:  # s / (2s + eps sign(s)), for the raw score s
             self.product_factor = self._damping(scores, epsilon * abs(call.scale) / 2)
