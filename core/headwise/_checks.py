@@ -30,6 +30,13 @@ def positive_number(name: str, value: object) -> float:
     return number
 
 
+def switches(**options: object) -> None:
+    """Each must be true, false or None. Left to `bool`, the text "false" would switch an option on."""
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
+            raise ConfigError(f"{name} must be True or False, got {value!r}")
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

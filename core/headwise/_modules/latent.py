@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headwise._checks import divides, finite_number, positive_number, whole_number
+from headwise._checks import divides, finite_number, positive_number, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError
 from headwise._modules.cache import Cache, TokenCache
@@ -64,6 +64,7 @@ class MLA(SoftmaxLayer):
         dtype: str = "float32",
     ) -> None:
         super().__init__(d_model, causal=causal, use_cache=use_cache, device=device, dtype=dtype)
+        switches(out_proj=out_proj, latent_norm=latent_norm, bias=bias)
         self.d_latent, self.num_heads = whole_number("d_latent", d_latent), whole_number("num_heads", num_heads)
         if head_dim is None:
             head_dim = divides("num_heads", self.num_heads, "d_model", self.d_model)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import has_shape, score_mask, whole_number
+from headwise._checks import has_shape, score_mask, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, StateError
 from headwise._graph import OpType
@@ -68,6 +68,7 @@ class SequenceLayer(AttentionLayer):
 
     def __init__(self, d_model: int, *, causal: bool, use_cache: bool, device: Device, dtype: str) -> None:
         super().__init__(d_model, device=device, dtype=dtype)
+        switches(causal=causal, use_cache=use_cache)
         if use_cache and not causal:
             raise ConfigError("use_cache=True needs causal=True: without it, earlier tokens depend on later ones")
         self.causal, self.use_cache = bool(causal), bool(use_cache)

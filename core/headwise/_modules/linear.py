@@ -1,6 +1,6 @@
 """The linear layer."""
 
-from headwise._checks import has_shape, whole_number
+from headwise._checks import has_shape, switches, whole_number
 from headwise._devices import Device
 from headwise._graph import OpType
 from headwise._lrp import RULES
@@ -30,6 +30,7 @@ class Linear(Module):
         super().__init__(device=device, dtype=dtype)
         self.in_features = whole_number("in_features", in_features)
         self.out_features = whole_number("out_features", out_features)
+        switches(bias=bias)
         start = Initializer(self, seed, init)
         self.weight = start.weight(self.out_features, self.in_features)
         self.bias = start.constant(0.0, self.out_features) if bias else None

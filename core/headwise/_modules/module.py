@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import float_dtype, native_array
+from headwise._checks import float_dtype, native_array, switches
 from headwise._devices import Device, get_backend
 from headwise._errors import ConfigError, DTypeError, ShapeError, StateError, UnsupportedRuleError
 from headwise._files import PathLike
@@ -118,6 +118,7 @@ class Module:
 
     def set_requires_grad(self, flag: bool, prefix: str = "") -> None:
         """Freeze or thaw the parameter named `prefix`, those under it, or all of them."""
+        switches(flag=flag)
         named = dict(self.named_parameters())
         chosen = [p for name, p in named.items() if not prefix or f"{name}.".startswith(f"{prefix}.")]
         if prefix and not chosen:

@@ -1,6 +1,6 @@
 """Multi-head attention (Vaswani et al. 2017), with grouped heads, RoPE, QK-Norm and a key/value cache."""
 
-from headwise._checks import causal_window, divides, finite_number, one_of, whole_number
+from headwise._checks import causal_window, divides, finite_number, one_of, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError
 from headwise._modules.cache import Cache, TokenCache
@@ -59,6 +59,7 @@ class MultiHeadAttention(SoftmaxLayer):
         dtype: str = "float32",
     ) -> None:
         super().__init__(d_model, causal=causal, use_cache=use_cache, device=device, dtype=dtype)
+        switches(use_rope=use_rope, use_qk_norm=use_qk_norm, bias=bias, out_bias=out_bias, output_gate=output_gate)
         self.num_heads = whole_number("num_heads", num_heads)
         self.num_kv_heads = self.num_heads if num_kv_heads is None else whole_number("num_kv_heads", num_kv_heads)
         divides("num_kv_heads", self.num_kv_heads, "num_heads", self.num_heads)

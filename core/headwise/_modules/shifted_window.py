@@ -1,6 +1,6 @@
 """Attention within shifted windows (Liu et al. 2021), over a sequence or a grid."""
 
-from headwise._checks import divides, finite_number, has_shape, whole_number
+from headwise._checks import divides, finite_number, has_shape, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import StateError
 from headwise._modules.initializer import Initializer, Seed
@@ -65,6 +65,13 @@ class ShiftedWindowAttention(AttentionLayer):
     ) -> None:
         super().__init__(d_model, device=device, dtype=dtype)
         self._window = Window.of(window_size, shift)
+        switches(
+            mask_wrapped=mask_wrapped,
+            pad=pad,
+            mask_filler=mask_filler,
+            relative_position_bias=relative_position_bias,
+            out_bias=out_bias,
+        )
         self.mask_wrapped, self.pad, self.mask_filler = bool(mask_wrapped), bool(pad), bool(mask_filler)
         self.num_heads = whole_number("num_heads", num_heads)
         self.num_kv_heads = self.num_heads if num_kv_heads is None else whole_number("num_kv_heads", num_kv_heads)

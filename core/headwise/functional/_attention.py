@@ -1,6 +1,6 @@
 """Scaled dot-product attention."""
 
-from headwise._checks import broadcasts_to, causal_window, finite_number, has_shape, score_mask
+from headwise._checks import broadcasts_to, causal_window, finite_number, has_shape, score_mask, switches
 from headwise._devices import Device
 from headwise._errors import ShapeError
 from headwise._ops.attention import AttentionOp
@@ -35,6 +35,7 @@ def attention(
         scale: by default `1 / sqrt(D)`.
         device: by default, where `q` is.
     """
+    switches(causal=causal)
     call = Call(device, "q", q)
     tape, (queries, keys, values) = call.tape, attention_operands(call, q, k, v)
     scores = (*queries.shape[:3], keys.shape[2])
