@@ -253,3 +253,18 @@ def test_a_shallow_copy_of_a_cache_goes_on_independently(layer, x):
     layer(x[:, 3:4], cache=cache)
     layer(-x[:, 3:4], cache=twin)
     assert relative_error(layer(x[:, 4:], cache=cache), layer(x)[:, 4:]) < 1e-5
+
+
+def test_a_path_is_not_a_state():
+    with pytest.raises(hw.ConfigError, match=r"mapping.*got a str"):
+        hw.Linear(2, 2).load_state_dict("weights.safetensors")
+
+
+def test_a_missing_backward_is_named():
+    class Double(hw.Module):
+        def forward(self, x):
+            return 2 * x
+
+    stack = hw.Sequential(Double())
+    with pytest.raises(NotImplementedError, match="Double must implement backward"):
+        stack.backward(stack(np.float32([1])))

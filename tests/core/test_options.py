@@ -37,3 +37,9 @@ def test_swapped_arguments_do_not_thaw_everything():
     with pytest.raises(hw.ConfigError, match="flag"):
         layer.set_requires_grad("weight", False)
     assert not layer.weight.requires_grad
+
+
+@pytest.mark.parametrize("kind", [call for call, _ in CALLS[:7]] + [hw.RMSNorm])
+def test_every_module_with_weights_shows_the_common_options(kind):
+    common = {"seed": None, "init": "xavier", "device": None, "dtype": "float32"}
+    assert {name: inspect.signature(kind).parameters[name].default for name in common} == common

@@ -105,3 +105,12 @@ def test_saving_keeps_a_files_mode_and_replaces_nothing_but_a_file(tmp_path):
         with pytest.raises(hw.FileError, match="not a file"):
             hw.Linear(2, 2).save(path)
     assert pipe.is_fifo()
+
+
+def test_arguments_are_saved_as_they_were_given(tmp_path):
+    window, scaling = [2, 3], {"rope_type": "linear", "factor": 2}
+    stack = hw.Sequential(hw.ShiftedWindowAttention(4, 2, window), hw.RoPE(scaling=scaling))
+    window[0] = scaling["factor"] = 4
+    stack.save(tmp_path / "stack")
+    again = hw.load_module(tmp_path / "stack")
+    assert (again[0].window_size, again[1].scaling["factor"]) == ((2, 3), 2)

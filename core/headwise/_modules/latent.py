@@ -199,7 +199,10 @@ class EGMLA(MLA):
         *,
         causal: bool = False,
         use_cache: bool = False,
+        seed: Seed = None,
         init: str = "xavier",
+        device: Device = None,
+        dtype: str = "float32",
         **options: Any,
     ) -> None:
         self.num_groups = whole_number("num_groups", num_groups)
@@ -208,7 +211,8 @@ class EGMLA(MLA):
             group_width = divides("num_groups", self.num_groups, "d_model", whole_number("d_model", d_model))
             divides("heads_per_group", self.heads_per_group, "d_model / num_groups", group_width)
         heads = self.num_groups * self.heads_per_group
-        super().__init__(d_model, d_latent, heads, causal=causal, use_cache=use_cache, init=init, **options)
+        options |= {"seed": seed, "init": init, "device": device, "dtype": dtype}
+        super().__init__(d_model, d_latent, heads, causal=causal, use_cache=use_cache, **options)
 
     def _up_projection(self, width: int, start: dict[str, Any]) -> ModuleList[Module]:
         pieces = [Linear(self.d_latent, width // self.num_groups, False, **start) for _ in range(self.num_groups)]

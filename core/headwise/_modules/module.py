@@ -48,7 +48,8 @@ class Module:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        module._arguments = (args, kwargs)  # what `save` writes down
+        # What `save` writes down.
+        module._arguments = (tuple(map(_snapshot, args)), {name: _snapshot(value) for name, value in kwargs.items()})
         return module
 
     def __init__(self, *, device: Device = None, dtype: str = "float32") -> None:
@@ -132,6 +133,8 @@ class Module:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in every parameter, from any backend's arrays. If anything does not fit, nothing changes."""
+        if not isinstance(state, Mapping):
+            raise ConfigError(f"state must be a mapping from names to arrays, got a {type(state).__name__}")
         named = dict(self.named_parameters())
         missing, unexpected = [n for n in named if n not in state], [str(n) for n in state if n not in named]
         if missing or unexpected:
@@ -258,6 +261,8 @@ class Module:
         return backend.copy(result.data) if tape.recording else result.data, Record(tape, [source], [result])
 
     def _last_record(self) -> Record:
+        if self._is_foreign and type(self)._wire is Module._wire:
+            raise NotImplementedError(f"{type(self).__name__} must implement backward")
         if self._record is None:
             raise StateError(
                 f"{type(self).__name__} has no forward pass to reverse; call it first, outside inference()"
@@ -281,6 +286,11 @@ class Module:
             name, module = own_fault[0] if own_fault else lacking[-1]
             where = f" (at {name})" if name else ""
             raise UnsupportedRuleError(f"{type(module).__name__}{where} does not implement the relevance rule {rule!r}")
+
+
+def _snapshot(argument: object) -> object:
+    """The caller may go on to change a list or a dict."""
+    return argument.copy() if isinstance(argument, list | dict) else argument
 
 
 def _dotted(outer: str, inner: str) -> str:
