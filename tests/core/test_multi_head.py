@@ -150,3 +150,10 @@ def test_qk_norm_axis_and_offset(axis, expected):
 def test_bad_options_are_named(options, message):
     with pytest.raises(hw.ConfigError, match=message):
         hw.MultiHeadAttention(**{"d_model": 12, "num_heads": 2, **options})
+
+
+def test_packed_documents_come_out_as_they_would_alone(device, rng):
+    layer = perturbed(hw.MultiHeadAttention(8, 2, causal=True, window=3, seed=0, device=device, dtype="float64"))
+    x, document = on(layer, rng.normal(size=(1, 9, 8))), np.repeat([0, 1], [4, 5])
+    y = layer(x, mask=document[:, None] == document)
+    assert max(relative_error(y[:, part], layer(x[:, part])) for part in (slice(4), slice(4, 9))) < 1e-12

@@ -8,7 +8,7 @@ from headwise._errors import ConfigError
 from headwise._modules.cache import Cache, TokenCache
 from headwise._modules.containers import ModuleList
 from headwise._modules.initializer import Initializer, Seed
-from headwise._modules.layer import SoftmaxLayer, Span
+from headwise._modules.layer import SoftmaxLayer, Span, head_sizes
 from headwise._modules.linear import Linear
 from headwise._modules.module import Module
 from headwise._modules.norms import RMSNorm
@@ -65,10 +65,8 @@ class MLA(SoftmaxLayer):
     ) -> None:
         super().__init__(d_model, causal=causal, use_cache=use_cache, device=device, dtype=dtype)
         switches(out_proj=out_proj, latent_norm=latent_norm, bias=bias)
-        self.d_latent, self.num_heads = whole_number("d_latent", d_latent), whole_number("num_heads", num_heads)
-        if head_dim is None:
-            head_dim = divides("num_heads", self.num_heads, "d_model", self.d_model)
-        self.head_dim, self.rope_dim = whole_number("head_dim", head_dim), whole_number("rope_dim", rope_dim, 0)
+        self.num_heads, _, self.head_dim = head_sizes(self.d_model, num_heads, None, head_dim)
+        self.d_latent, self.rope_dim = whole_number("d_latent", d_latent), whole_number("rope_dim", rope_dim, 0)
         self.value_dim = self.head_dim if value_dim is None else whole_number("value_dim", value_dim)
         self.d_query_latent = q_rank = (
             None if d_query_latent is None else whole_number("d_query_latent", d_query_latent)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import has_shape, score_mask, switches, whole_number
+from headwise._checks import divides, has_shape, score_mask, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, StateError
 from headwise._graph import OpType
@@ -19,6 +19,15 @@ from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where
 from headwise._tape import Tape, Value
 from headwise.backend import Array, Visibility
+
+
+def head_sizes(d_model: int, num_heads: int, num_kv_heads: int | None, head_dim: int | None) -> tuple[int, int, int]:
+    """H, Hkv and D, checked and with their defaults."""
+    heads = whole_number("num_heads", num_heads)
+    kv_heads = heads if num_kv_heads is None else whole_number("num_kv_heads", num_kv_heads)
+    divides("num_kv_heads", kv_heads, "num_heads", heads)
+    width = divides("num_heads", heads, "d_model", d_model) if head_dim is None else whole_number("head_dim", head_dim)
+    return heads, kv_heads, width
 
 
 class AttentionLayer(Module):

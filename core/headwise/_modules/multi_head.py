@@ -1,11 +1,11 @@
 """Multi-head attention (Vaswani et al. 2017), with grouped heads, RoPE, QK-Norm and a key/value cache."""
 
-from headwise._checks import causal_window, divides, finite_number, one_of, switches, whole_number
+from headwise._checks import causal_window, finite_number, one_of, switches
 from headwise._devices import Device
 from headwise._errors import ConfigError
 from headwise._modules.cache import Cache, TokenCache
 from headwise._modules.initializer import Initializer, Seed
-from headwise._modules.layer import SoftmaxLayer
+from headwise._modules.layer import SoftmaxLayer, head_sizes
 from headwise._modules.linear import Linear
 from headwise._modules.norms import RMSNorm
 from headwise._modules.rope import RoPE
@@ -60,12 +60,7 @@ class MultiHeadAttention(SoftmaxLayer):
     ) -> None:
         super().__init__(d_model, causal=causal, use_cache=use_cache, device=device, dtype=dtype)
         switches(use_rope=use_rope, use_qk_norm=use_qk_norm, bias=bias, out_bias=out_bias, output_gate=output_gate)
-        self.num_heads = whole_number("num_heads", num_heads)
-        self.num_kv_heads = self.num_heads if num_kv_heads is None else whole_number("num_kv_heads", num_kv_heads)
-        divides("num_kv_heads", self.num_kv_heads, "num_heads", self.num_heads)
-        if head_dim is None:
-            head_dim = divides("num_heads", self.num_heads, "d_model", self.d_model)
-        self.head_dim = whole_number("head_dim", head_dim)
+        self.num_heads, self.num_kv_heads, self.head_dim = head_sizes(self.d_model, num_heads, num_kv_heads, head_dim)
         self.window = causal_window(window, causal)
         self.scale = self.head_dim**-0.5 if scale is None else finite_number("scale", scale)
         self.qk_norm_axis = one_of("qk_norm_axis", qk_norm_axis, ("head", "all"))

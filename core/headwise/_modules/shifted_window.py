@@ -1,10 +1,10 @@
 """Attention within shifted windows (Liu et al. 2021), over a sequence or a grid."""
 
-from headwise._checks import divides, finite_number, has_shape, switches, whole_number
+from headwise._checks import finite_number, has_shape, switches
 from headwise._devices import Device
 from headwise._errors import StateError
 from headwise._modules.initializer import Initializer, Seed
-from headwise._modules.layer import AttentionLayer
+from headwise._modules.layer import AttentionLayer, head_sizes
 from headwise._modules.linear import Linear
 from headwise._modules.padding import Padding
 from headwise._modules.windows import Extent, Partition, Window
@@ -73,12 +73,7 @@ class ShiftedWindowAttention(AttentionLayer):
             out_bias=out_bias,
         )
         self.mask_wrapped, self.pad, self.mask_filler = bool(mask_wrapped), bool(pad), bool(mask_filler)
-        self.num_heads = whole_number("num_heads", num_heads)
-        self.num_kv_heads = self.num_heads if num_kv_heads is None else whole_number("num_kv_heads", num_kv_heads)
-        divides("num_kv_heads", self.num_kv_heads, "num_heads", self.num_heads)
-        self.head_dim = whole_number(
-            "head_dim", divides("num_heads", self.num_heads, "d_model", self.d_model) if head_dim is None else head_dim
-        )
+        self.num_heads, self.num_kv_heads, self.head_dim = head_sizes(self.d_model, num_heads, num_kv_heads, head_dim)
         self.scale = self.head_dim**-0.5 if scale is None else finite_number("scale", scale)
 
         start = Initializer(self, seed, init)
