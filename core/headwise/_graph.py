@@ -96,12 +96,15 @@ class Graph:
         self._check(node)
         name = "grad" if kind is Pass.GRADIENT else "relevance"
         has_shape(name, _shape(name, signal), *node.shape)
-        start, signals, results = node, {node: signal}, []
+        start, signals, results, steps = node, {node: signal}, [], []
         while node.module is not None and node.parent is not None:
-            result = node.module._reverse(self._records[node], kind, signal, config)
-            results.append((node.module, result))
-            node, signal = node.parent, result.signals[0]
-            signals[node] = signal
+            self._records[node].tape.check_reversible()  # before a user's module adds to its gradients
+            steps.append((node.module, self._records[node], node.parent))
+            node = node.parent
+        for module, record, parent in steps:
+            result = module._reverse(record, kind, signal, config)
+            results.append((module, result))
+            signals[parent] = signal = result.signals[0]
         if start in self._records:  # the caller may refill its array
             backend = self._records[start].tape.backend
             signals[start] = backend.copy(backend.detach(signals[start]))

@@ -64,3 +64,31 @@ def test_a_layer_with_its_own_cache_takes_one_place():
     layer = hw.GatedDeltaNet(8, 4, 4, use_cache=True)
     with pytest.raises(hw.ConfigError, match="one cache"):
         hw.Sequential(layer, hw.Sequential(layer))
+
+
+def test_a_random_module_is_reversed_with_what_it_drew(rng):
+    class Noise(hw.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.factor, self.calls = rng.random(x.shape, np.float32), self.calls + 1
+            return self.factor * x
+
+        def backward(self, grad_output):
+            return self.factor * grad_output
+
+    noise, ones = Noise(), np.ones(6, np.float32)
+    stack = hw.Sequential(noise, Wrapper(noise))
+    y = stack(ones)
+    for _ in range(2):
+        assert relative_error(stack.backward(ones), y) < 1e-6
+    assert noise.calls == 2
+
+
+def test_a_walk_that_is_refused_gives_a_users_module_no_gradient():
+    graph, x, wrapper = hw.Graph(), np.ones((1, 5, 8), np.float32), Wrapper(hw.Linear(8, 8))
+    y, node = hw.GatedDeltaNet(8, 4, 4, use_cache=True).forward_traced(x, graph.input(x), graph)
+    y, node = wrapper.forward_traced(y, node, graph)
+    with pytest.raises(hw.StateError, match="cache"):
+        graph.backward(node, y)
+    assert wrapper.inner.weight.grad is None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from headwise._errors import UnsupportedRuleError
@@ -14,28 +16,51 @@ if TYPE_CHECKING:
 
 
 class ForeignOp(Op):
-    """Such a module remembers only its latest call, so each rule runs this call's forward pass again."""
+    """Such a module remembers only its latest call, so each rule runs this call's forward pass again.
+
+    That pass may draw other random numbers, as dropout does, so the attributes that this call set are put back too.
+    """
 
     def __init__(self, module: Module, options: dict[str, Any]) -> None:
         self.module, self.options = module, options
 
     def forward(self, tape: Tape, x: Array) -> Array:
-        self.x = x
-        own_cache = any(getattr(part, "use_cache", False) for _, part in self.module.named_modules())
+        if not tape.recording:
+            return self.module.forward(x, **self.options)
+        before = {part: dict(vars(part)) for _, part in self.module.named_modules()}
+        own_cache = any(getattr(part, "use_cache", False) for part in before)
         if own_cache or self.options.get("cache") is not None:  # a replay would add the tokens again
             tape.cached = True
-        return self.module.forward(x, **self.options)
+        with inference(False):
+            self.x, y = x, self.module.forward(x, **self.options)
+        self.assigned = [
+            (vars(part), name, value)
+            for part, old in before.items()
+            for name, value in vars(part).items()
+            if name not in old or old[name] is not value
+        ]
+        return y
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
-        return (self._replayed().backward(grad),)
+        with self._replayed():
+            return (self.module.backward(grad),)
 
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        return (self._replayed().propagate_relevance(relevance, walk.config),)
+        with self._replayed():
+            return (self.module.propagate_relevance(relevance, walk.config),)
 
     def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
         raise UnsupportedRuleError(f"{type(self.module).__name__} has no relevance rule in gradient form")
 
-    def _replayed(self) -> Module:
-        with inference(False):
-            self.module.forward(self.x, **self.options)
-        return self.module
+    @contextmanager
+    def _replayed(self) -> Iterator[None]:
+        latest = [(members, name, members.get(name)) for members, name, _ in self.assigned]
+        try:
+            with inference(False):
+                self.module.forward(self.x, **self.options)
+            for members, name, value in self.assigned:
+                members[name] = value
+            yield
+        finally:  # so that a counter or a running mean does not count the replay
+            for members, name, value in latest:
+                members[name] = value
