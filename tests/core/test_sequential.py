@@ -92,3 +92,23 @@ def test_a_walk_that_is_refused_gives_a_users_module_no_gradient():
     with pytest.raises(hw.StateError, match="cache"):
         graph.backward(node, y)
     assert wrapper.inner.weight.grad is None
+
+
+def test_a_users_module_may_work_in_place(device, rng):
+    class Residual(Wrapper):
+        def forward(self, x):
+            x += self.inner(x)
+            return x
+
+        def backward(self, grad_output):
+            grad_output += self.inner.backward(grad_output)
+            return grad_output
+
+    inner = hw.LayerNorm(4, device=device)
+    stack = hw.Sequential(Residual(inner))
+    x, grad = (on(stack, a) for a in rng.normal(size=(2, 3, 4)))
+    inner(x)
+    expected = grad + inner.backward(grad)
+    stack(x)
+    for _ in range(2):
+        assert relative_error(stack.backward(grad), expected) < 1e-6

@@ -19,6 +19,7 @@ class ForeignOp(Op):
     """Such a module remembers only its latest call, so each rule runs this call's forward pass again.
 
     That pass may draw other random numbers, as dropout does, so the attributes that this call set are put back too.
+    The module is handed copies, since it may work in place.
     """
 
     def __init__(self, module: Module, options: dict[str, Any]) -> None:
@@ -32,7 +33,7 @@ class ForeignOp(Op):
         if own_cache or self.options.get("cache") is not None:  # a replay would add the tokens again
             tape.cached = True
         with inference(False):
-            self.x, y = x, self.module.forward(x, **self.options)
+            self.x, y = x, self.module.forward(tape.backend.copy(x), **self.options)
         self.assigned = [
             (vars(part), name, value)
             for part, old in before.items()
@@ -42,22 +43,22 @@ class ForeignOp(Op):
         return y
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
-        with self._replayed():
-            return (self.module.backward(grad),)
+        with self._replayed(walk):
+            return (self.module.backward(walk.backend.copy(grad)),)
 
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        with self._replayed():
-            return (self.module.propagate_relevance(relevance, walk.config),)
+        with self._replayed(walk):
+            return (self.module.propagate_relevance(walk.backend.copy(relevance), walk.config),)
 
     def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
         raise UnsupportedRuleError(f"{type(self.module).__name__} has no relevance rule in gradient form")
 
     @contextmanager
-    def _replayed(self) -> Iterator[None]:
+    def _replayed(self, walk: Walk) -> Iterator[None]:
         latest = [(members, name, members.get(name)) for members, name, _ in self.assigned]
         try:
             with inference(False):
-                self.module.forward(self.x, **self.options)
+                self.module.forward(walk.backend.copy(self.x), **self.options)
             for members, name, value in self.assigned:
                 members[name] = value
             yield
