@@ -59,6 +59,13 @@ def _transposed(side: Side, host: Host, dtype: str) -> Array:
     return side.backend.xp.permute_dims(side.put(host.T, dtype), tuple(reversed(range(host.ndim))))
 
 
+def _batch_last(side: Side, host: Host, dtype: str) -> Array:
+    """The first axis is innermost in memory. A product may keep that order, and then a reshape of it is a copy."""
+    return side.backend.xp.permute_dims(
+        side.put(np.moveaxis(host, 0, -1), dtype), (host.ndim - 1, *range(host.ndim - 1))
+    )
+
+
 def _inset(side: Side, host: Host, dtype: str) -> Array:
     """The middle of a larger array of NaN, as a cache's live entries are. It starts at an unaligned address."""
     return side.put(np.pad(host, 1, constant_values=np.nan), dtype)[(slice(1, -1),) * host.ndim]
@@ -74,7 +81,13 @@ def _broadcast(side: Side, host: Host, dtype: str) -> Array:
     return side.backend.xp.broadcast_to(side.put(host[:1] if host.ndim > 2 else host, dtype), host.shape)
 
 
-_LAYOUTS: dict[str, Place] = {"stepped": _stepped, "transposed": _transposed, "inset": _inset, "broadcast": _broadcast}
+_LAYOUTS: dict[str, Place] = {
+    "stepped": _stepped,
+    "transposed": _transposed,
+    "batch_last": _batch_last,
+    "inset": _inset,
+    "broadcast": _broadcast,
+}
 
 
 def strided(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
