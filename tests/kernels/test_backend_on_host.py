@@ -136,3 +136,20 @@ def test_the_benchmarks_run_and_agree_with_their_dense_peer(machine, monkeypatch
     verdicts = [row.verdict for row in report.rows({"cupy": found}, 4) if "torch" not in row.work][1:]
     assert len(verdicts) == 3
     assert set(verdicts) <= {"met", "missed"}
+
+
+@pytest.mark.parametrize("capability", ["75", "90"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_bias_is_added_before_the_product_is_rounded(machine, dtype, capability):
+    machine.capability = capability
+    x, weight, bias = (hw.asarray(a, device="cupy", dtype=dtype) for a in ([[1, 2**-12]] * 2, [[1, 1]], [-1]))
+    y = hw.get_backend("cupy").linear(x, weight, bias)
+    assert (y.dtype.name, hw.to_numpy(y).tolist()) == (dtype, [[2**-12]] * 2)
+
+
+def test_the_namespace_keeps_bfloat16_and_waits_for_nothing(machine):
+    xp, x = hw.get_backend("cupy").xp, hw.asarray([-3.0, 0.0, np.nan], device="cupy", dtype="bfloat16")
+    before = machine.downloads
+    signs, kept = xp.sign(x), xp.where(x < 0, x, 1.0)
+    assert (machine.downloads, signs.dtype, kept.dtype, xp.finfo(x).bits) == (before, xp.bfloat16, xp.bfloat16, 16)
+    np.testing.assert_array_equal([hw.to_numpy(signs), hw.to_numpy(kept)], [[-1, 0, np.nan], [-3, 1, 1]])

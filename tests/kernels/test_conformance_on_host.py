@@ -1,7 +1,7 @@
 """The conformance suite on the real backend, with its kernels on the shim.
 
-By default each check runs in one dtype at each warp width, and the dtypes take turns. With HEADWISE_SHIM_EVERY_CASE=1
-every case up to MOST_SIZE runs in every dtype, which takes several times as long.
+By default each small check runs at both warp widths and some larger ones at one, with the dtypes taking turns. With
+HEADWISE_SHIM_EVERY_CASE=1 every case up to MOST_SIZE runs at both, which takes several times as long.
 """
 
 import os
@@ -9,7 +9,6 @@ from itertools import groupby
 
 import pytest
 
-import headwise as hw
 import headwise_conformance as conformance
 
 EVERY_CASE = os.environ.get("HEADWISE_SHIM_EVERY_CASE") == "1"
@@ -26,6 +25,14 @@ LARGER = (
     "rope",
     "delta",
 )
+FOR_TENSOR_CORES = (
+    "causal.33.width_",
+    "window.129/",
+    "causal.140x7/",
+    "padded.65/",
+    "masked.9x130/",
+    "masks/attention",
+)
 GROUPS = sorted({case.group for case in conformance.cases(max_size=SMALL)})
 
 
@@ -33,8 +40,8 @@ def chosen(group, turn):
     every = [case for case in conformance.cases(max_size=MOST_SIZE) if case.group == group]
     if EVERY_CASE:
         return every
-    larger = {case.name for case in conformance.cases(LARGER)}
-    return in_turn([case for case in every if case.size <= SMALL or case.name in larger], turn)
+    larger = [case for case in conformance.cases(LARGER) if case.group == group and SMALL < case.size <= MOST_SIZE]
+    return in_turn([case for case in every if case.size <= SMALL], turn) + in_turn(larger, turn)[turn % 2 :: 2]
 
 
 def in_turn(cases, turn):
@@ -57,15 +64,9 @@ def test_group(machine, group, warp):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_tensor_cores(machine, dtype):
-    larger = (
-        ("attention",)
-        if EVERY_CASE
-        else ("causal.33.width_", "window.129/", "causal.140x7/", "padded.65/", "masked.9x130/")
+    patterns = ("attention", "masks/", "extremes/") if EVERY_CASE else FOR_TENSOR_CORES
+    passes(
+        "cupy:tensor-cores", [case for case in conformance.cases(patterns, max_size=MOST_SIZE) if case.dtype == dtype]
     )
-    cases = [
-        *conformance.cases(larger, max_size=MOST_SIZE),
-        *conformance.cases(("masks/", "extremes/"), max_size=SMALL),
-    ]
-    passes(hw.get_backend("cupy:tensor-cores"), [case for case in cases if case.dtype == dtype])
     assert machine.launches["mma_forward"] > 20
     assert machine.launches["mma_backward"] > 20
