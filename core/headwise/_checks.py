@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from numbers import Integral, Real
 
 import numpy as np
@@ -110,7 +111,8 @@ def score_mask(mask: object, backend: Backend, scores: Sequence[int]) -> Array:
     return backend.xp.reshape(distinct, (*shape[: len(shape) - native.ndim], *distinct.shape))
 
 
-def has_shape(name: str, found: Sequence[int], *expected: int | str) -> None:
+@lru_cache(1024)  # a decoding step asks the same few questions hundreds of times
+def has_shape(name: str, found: tuple[int, ...], *expected: int | str) -> None:
     """In `expected`, a name stands for any positive size, and a leading "..." for any number of axes."""
     open_ended = expected[:1] == ("...",)
     sizes = expected[1:] if open_ended else expected

@@ -151,6 +151,8 @@ class Tape:
 
     def run(self, name: str, module: Wired, *values: Any, **options: Any) -> Value:
         """Run a sub-module. Its stages are named under `name`."""
+        if self.observer is None:  # nobody reads the names
+            return module._wiring()(self, *values, **options)
         outer, self.scope = self.scope, self._stage(name)
         try:
             return module._wiring()(self, *values, **options)

@@ -18,7 +18,7 @@ def to_numpy(a: Array) -> NDArray[Any]:
         host = np.asarray(a) if backend is None else backend.to_numpy(a)
     except ValueError as error:
         raise ShapeError(f"the data must be rectangular: {error}") from None
-    return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
+    return host.astype(np.float32) if host.dtype.type.__name__ == "bfloat16" else host
 
 
 def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Array:

@@ -124,10 +124,12 @@ def last_tokens(tape: Tape, x: Value, count: int | None) -> Value:
 def split_heads(tape: Tape, x: Value, heads: int) -> Value:
     """(N, L, H * D) -> (N, H, L, D)."""
     batch, length = x.shape[:2]
+    if length == 1:  # moving an axis of one moves nothing
+        return reshape(tape, x, batch, heads, 1, -1)
     return permute(tape, reshape(tape, x, batch, length, heads, -1), 0, 2, 1, 3)
 
 
 def merge_heads(tape: Tape, x: Value) -> Value:
     """(N, H, L, D) -> (N, L, H * D)."""
     batch, _, length, _ = x.shape
-    return reshape(tape, permute(tape, x, 0, 2, 1, 3), batch, length, -1)
+    return reshape(tape, x if length == 1 else permute(tape, x, 0, 2, 1, 3), batch, length, -1)

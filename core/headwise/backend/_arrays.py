@@ -58,7 +58,10 @@ class ArrayLibrary(ABC):
         return getattr(self.xp, name)
 
     def dtype_name(self, array: Array) -> str:
-        return self._dtype_names.get(array.dtype) or str(array.dtype).rpartition(".")[2]
+        dtype, names = array.dtype, self._dtype_names
+        if dtype not in names:  # NumPy's dtypes equal its scalar types, but hash differently
+            names[dtype] = str(dtype).rpartition(".")[2]
+        return names[dtype]
 
     @cached_property
     def _dtype_names(self) -> dict[Any, str]:
