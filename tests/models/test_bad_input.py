@@ -111,6 +111,17 @@ def test_truncated_files(folder, name, kept):
     assert_refused(name, "explain", folder, "hi")
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_clone_made_without_git_lfs(folder, name):
+    (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 548105171\n")
+    assert_refused(f"{name} is only a Git LFS pointer; run `git lfs pull`", "explain", folder, "hi")
+
+
+def test_an_adapter_alone(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert_refused("only an adapter", "explain", tmp_path, "hi")
+
+
 def test_missing_files(folder):
     (folder / "tokenizer.json").unlink()
     assert_refused("no tokenizer", "explain", folder, "hi")

@@ -73,7 +73,7 @@ class _Readings:
 
 
 class _Taps(Observer):
-    """Reads relevance off the stages "positions", "output" (a block's) and "context" (the heads'), and a router's softmax."""
+    """Reads relevance off the stages "positions", "output" (a block's), "context" (the heads') and a router's."""
 
     def __init__(self, rows: int, step: Callable[[], None], wants_maps: bool) -> None:
         self._rows, self._step, self._wants_maps = rows, step, wants_maps

@@ -1,5 +1,6 @@
 """From a hub name or a folder to a model."""
 
+import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,9 +26,20 @@ def load(model: PathLike, *, device: Device = None, dtype: str = "float32", revi
     with ExitStack() as files:
         checkpoint = Checkpoint(source, files)
         try:
-            return _family(checkpoint).load(checkpoint, backend, dtype)
+            loaded = _family(checkpoint).load(checkpoint, backend, dtype)
         except (ConfigError, FormatError) as error:
-            raise CheckpointError(f"cannot load {source.name}: {error}") from error
+            note = f" ({_cache_only(source)})" if source.hub_fault else ""
+            raise CheckpointError(f"cannot load {source.name}: {error}{note}") from error
+    if source.hub_fault:
+        from huggingface_hub import constants
+
+        if not constants.HF_HUB_OFFLINE:
+            warnings.warn(f"{source.name}: {_cache_only(source)}", stacklevel=2)
+    return loaded
+
+
+def _cache_only(source: Source) -> str:
+    return f"only the files in the cache were read, since asking the hub for others failed: {source.hub_fault}"
 
 
 def _family(checkpoint: Checkpoint) -> Family:
