@@ -15,6 +15,7 @@ from headwise._tape import Keep, Tape, Value
 from headwise.backend import Array
 from headwise_models._answer import AnswerExplanation
 from headwise_models._attribution import finite_on_host
+from headwise_models._byte_pairs import byte_pair_tokenizer
 from headwise_models._chat import ChatTemplate
 from headwise_models._checkpoint import Checkpoint
 from headwise_models._decoder import Decoder
@@ -57,7 +58,7 @@ class LanguageModel(TextModel):
 
     def __init__(self, checkpoint: Checkpoint, network: Decoder, context_length: int) -> None:
         super().__init__(checkpoint, network)
-        tokenizer = Tokenizer._from(self._source)
+        tokenizer = Tokenizer._from(self._source) or byte_pair_tokenizer(self._source)
         self._vocabulary = Vocabulary(network.head.out_features, context_length, tokenizer, ChatTemplate(self._source))
         self._readout = Readout(network.head)
         eos = (self._source.json("generation_config.json") or {}).get("eos_token_id")

@@ -81,18 +81,15 @@ class Vocabulary:
         if not isinstance(token, str) or not token:
             raise PromptError(f"{name} must be a token id or the text of one token, got {token!r}")
         tokenizer = self._tokenizer(name)
-        ids = self._within_text(name, token).ids
-        if len(ids) != 1:
-            ids = tokenizer.encode(token, special_tokens=False)
-        if len(ids) == 1:
-            return self.token(name, ids[0])
+        ids, texts = self._within_text(name, self._short_enough(name, token))
+        for spelling in (ids, tokenizer.encode(token, special_tokens=False)):
+            if len(spelling) == 1:
+                return self.token(name, spelling[0])
         hint = "give one of these, or its id"
         if not token.startswith(" "):
-            spaced = "one token" if len(tokenizer.encode(" " + token, special_tokens=False)) == 1 else "split too"
+            spaced = "one token" if len(self._within_text(name, " " + token).ids) == 1 else "split too"
             hint = f"a word inside a sentence has a leading space: {' ' + token!r} is {spaced}"
-        raise PromptError(
-            f"{name} {token!r} is {len(ids)} tokens, {tokenizer._texts(ids)} with ids {ids}, not one; {hint}"
-        )
+        raise PromptError(f"{name} {token!r} is {len(ids)} tokens, {texts} with ids {ids}, not one; {hint}")
 
     def _conversation(self, messages: Messages) -> Tokens:
         if self.chat_template is None:
@@ -123,7 +120,10 @@ class Vocabulary:
 
     def _tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise PromptError(f"{name} is text, but this checkpoint has no tokenizer.json; give token ids")
+            raise PromptError(
+                f"{name} is text, but this checkpoint has no tokenizer.json; copy in that of the model it was trained "
+                "from, or give token ids"
+            )
         return self.tokenizer
 
     def _too_long(self, name: str, size: str) -> PromptError:
