@@ -64,7 +64,10 @@ class NumpyBackend(TiledBackend, _Formulas):
     def _product(self, x: Array, matrix: Array) -> Array:
         """BLAS's own threads spin for a while after a product, and would hold up ours in the next kernel."""
         rows = x.reshape(-1, x.shape[-1])
-        if len(rows) < _THREADED_ROWS or rows.size * matrix.shape[1] < 1 << 24:
+        if 1 < len(rows) < _THREADED_ROWS and matrix.flags.f_contiguous:
+            # With few rows, packing the weight is most of the work, and BLAS does that twice as fast in this order.
+            y = np.ascontiguousarray((matrix.T @ rows.T).T)
+        elif len(rows) < _THREADED_ROWS or rows.size * matrix.shape[1] < 1 << 24:
             y = rows @ matrix
         else:
             y, step = np.empty((len(rows), matrix.shape[1]), x.dtype), -(-len(rows) // self.worker_count())
