@@ -113,8 +113,10 @@ class TiledAttention(InPlaceBackend):
         batch, heads, query_count, _ = call.q.shape
         kv_heads, key_count = call.k.shape[1:3]
         group, window = heads // kv_heads, call.visibility.window
-        span = key_count if window is None else min(key_count, window + self.tile_rows)
-        rows = min(query_count, self.tile_rows, max(self.tile_scores // (group * span), self.tile_rows // group, 16))
+        # A tile computes `window + rows` keys for each query, so a short window wants few rows.
+        most = self.tile_rows if window is None else min(self.tile_rows, max(window // 4, self.tile_rows // 2))
+        span = key_count if window is None else min(key_count, window + most)
+        rows = min(query_count, most, max(self.tile_scores // (group * span), most // group, 16) // 16 * 16)
         together = max(self.tile_scores // (group * rows * span), 1)
         head_step, sample_step = min(together, kv_heads), max(together // kv_heads, 1)
         parts = [
@@ -145,6 +147,19 @@ class _Job:
         self.backend, self.call = backend, call.part(samples, kv_heads)
         self.samples, self.kv_heads, self.heads = samples, kv_heads, call.query_heads(kv_heads)
         self.stripe, self.starts, self.rows = stripe, starts, rows
+        self._edges: dict[tuple[int, int, int], Array | None] = {}
+
+    def hidden(self, rows: range, keys: range) -> Array | None:
+        """True where `rows` do not see `keys`, or None if they see them all."""
+        visibility, shift = self.call.visibility, self.call.k.shape[2] - self.call.q.shape[2]
+        geometry = (len(rows), len(keys), keys.start - rows.start)
+        if not visibility.is_banded or geometry not in self._edges:
+            visible = visibility.tile(self.backend, rows, keys, shift)
+            hidden = None if visible is None else ~visible
+            if not visibility.is_banded:
+                return hidden
+            self._edges[geometry] = hidden  # a band looks the same all along the diagonal
+        return self._edges[geometry]
 
     def tiles(self, epsilon: float | None = None) -> "Iterator[_Tile]":
         backend, call = self.backend, self.call
@@ -153,7 +168,7 @@ class _Job:
         for start in self.starts:
             rows = range(start, min(start + self.rows, query_count))
             if keys := call.visibility.key_range(rows, query_count, key_count):
-                yield _Tile(backend, call, k, v, rows, keys, epsilon)
+                yield _Tile(self, k, v, rows, keys, epsilon)
 
 
 class _Tile:
@@ -164,16 +179,15 @@ class _Tile:
 
     def __init__(
         self,
-        backend: TiledAttention,
-        call: AttentionCall,
+        job: _Job,
         k: Array,
         v: Array,
         rows: range,
         keys: range,
         epsilon: float | None,
     ) -> None:
+        self.backend, self.call = backend, call = job.backend, job.call
         xp = backend.xp
-        self.backend, self.call = backend, call
         self.row_slice, self.key_slice = slice(rows.start, rows.stop), slice(keys.start, keys.stop)
         self.q, self.k, self.v = self.rows_of(call.q) * call.scale, k[:, :, self.key_slice], v[:, :, self.key_slice]
         scores = self.q @ self.k.mT
@@ -188,13 +202,13 @@ class _Tile:
             by_head += select(call.bias, slice(None), slice(None), self.row_slice, self.key_slice)
             if epsilon is not None:  # x / stab(x), for the biased score x
                 self.sum_factor = self._damping(xp.where(scores == -math.inf, 0.0, scores), epsilon)
-        self._hide(self.by_head(scores), rows, keys)
+        self._hide(job, self.by_head(scores), rows, keys)
         peak = xp.max(scores, axis=-1, keepdims=True)
         self.blind = peak == -math.inf
         backend.fill_where(peak, self.blind, 0.0)
         scores -= peak
         self.weights = xp.exp(scores, out=scores)
-        self.total = xp.sum(self.weights, axis=-1, keepdims=True)
+        self.total = self.weights @ xp.ones((len(keys), 1), dtype=scores.dtype, device=backend.device)  # beats `sum`
         backend.fill_where(self.total, self.blind, 1.0)
 
     def output(self) -> Array:
@@ -220,13 +234,12 @@ class _Tile:
         size /= size + max(epsilon, LEAST_EPSILON)
         return size
 
-    def _hide(self, scores: Array, rows: range, keys: range) -> None:
-        visibility, shift = self.call.visibility, self.call.k.shape[2] - self.call.q.shape[2]
+    def _hide(self, job: _Job, scores: Array, rows: range, keys: range) -> None:
         edges = [keys]
-        if visibility.is_banded and len(keys) > 2 * len(rows):  # a band hides keys only near its two ends
+        if self.call.visibility.is_banded and len(keys) > 2 * len(rows):  # a band hides keys only near its two ends
             edges = [keys[: len(rows)], keys[-len(rows) :]]
         for edge in edges:
-            if (visible := visibility.tile(self.backend, rows, edge, shift)) is not None:
+            if (hidden := job.hidden(rows, edge)) is not None:
                 self.backend.fill_where(
-                    scores[..., edge.start - keys.start : edge.stop - keys.start], ~visible, -math.inf
+                    scores[..., edge.start - keys.start : edge.stop - keys.start], hidden, -math.inf
                 )

@@ -24,7 +24,7 @@ def byte_pair_tokenizer(source: Source) -> Tokenizer | None:
         return None
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        merges = [(a, b) for a, b in (line.split(" ") for line in lines if line and not line.startswith("#version"))]
         inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
         inner.decoder = tokenizers.decoders.ByteLevel()
         to_bytes = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=kind == "GPT2Tokenizer")
