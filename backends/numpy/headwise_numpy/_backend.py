@@ -1,18 +1,25 @@
 """The NumPy backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import numpy as np
 
 from headwise import Backend, get_backend
-from headwise.backend import Array, ReferenceBackend, TiledBackend
-from headwise_numpy import _elementwise
+from headwise.backend import Array, ReferenceBackend
+from headwise_numpy import _buffers, _elementwise
+from headwise_numpy._compiled import MOST_LANES
+from headwise_numpy._decoding import Step
+from headwise_numpy._fused_attention import FusedAttention
 from headwise_numpy._threads import Workers
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 16  # elements of each array in one job: a handful of such chunks fit in a core's cache
 _THREADED_ROWS = 128  # from here on a product is split among our own threads
+_LEAST_TEAM_STEPS = 48  # about as many as win back the time that importing Numba takes
+_current_step: ContextVar[Step | None] = ContextVar("headwise_numpy_step", default=None)
 
 
 class _Formulas(ReferenceBackend):
@@ -27,10 +34,11 @@ class _Formulas(ReferenceBackend):
 _FORMULAS = _Formulas()
 
 
-class NumpyBackend(TiledBackend, _Formulas):
+class NumpyBackend(FusedAttention, _Formulas):
     """Works in place, in pieces that fit the cache, and spreads the pieces over threads."""
 
     name = "numpy"
+    _least_compiled_gate, _least_compiled_tokens = 1 << 19, 384
 
     def __init__(self) -> None:
         self._workers = Workers()
@@ -44,6 +52,15 @@ class NumpyBackend(TiledBackend, _Formulas):
     def run_jobs(self, work: Callable[[_T], None], jobs: Sequence[_T]) -> None:
         self._workers.run(work, jobs)
 
+    @contextmanager
+    def decoding(self, steps: int) -> Iterator[None]:
+        with Step(self._workers) as step:
+            token = _current_step.set(step if steps >= _LEAST_TEAM_STEPS else None)
+            try:
+                yield
+            finally:
+                _current_step.reset(token)
+
     def fill_where(self, array: Array, where: Array, value: float) -> None:
         np.copyto(array, value, where=where)
 
@@ -53,7 +70,8 @@ class NumpyBackend(TiledBackend, _Formulas):
     # Linear
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        y = self._product(x, weight.T)
+        step = _current_step.get()
+        y = step.product(x, weight) if step is not None and step.takes(x, weight) else self._product(x, weight.T)
         if bias is not None:
             y += bias
         return y
@@ -70,7 +88,7 @@ class NumpyBackend(TiledBackend, _Formulas):
         elif len(rows) < _THREADED_ROWS or rows.size * matrix.shape[1] < 1 << 24:
             y = rows @ matrix
         else:
-            y, step = np.empty((len(rows), matrix.shape[1]), x.dtype), -(-len(rows) // self.worker_count())
+            y, step = _buffers.empty((len(rows), matrix.shape[1]), x.dtype), -(-len(rows) // self.worker_count())
 
             def work(start: int) -> None:
                 np.matmul(rows[start : start + step], matrix, out=y[start : start + step])
@@ -84,21 +102,31 @@ class NumpyBackend(TiledBackend, _Formulas):
         if center:
             x = x - x.mean(axis=-1, keepdims=True)
         inverse_std = (np.vecdot(x, x)[..., None] / x.shape[-1] + eps) ** -0.5
-        y = x * inverse_std
+        y = np.multiply(x, inverse_std, out=_buffers.empty_like(x))
         y *= weight
         if bias is not None:
             y += bias
         return y, inverse_std
 
     def norm_modified_backward(self, grad: Array, weight: Array, inverse_std: Array, center: bool) -> Array:
-        d_x = grad * weight
+        d_x = np.multiply(grad, weight, out=_buffers.empty_like(grad))
         if center:
             d_x -= d_x.mean(axis=-1, keepdims=True)
         d_x *= inverse_std
         return d_x
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-        return _elementwise.rope(x, cos, sin, interleaved)
+        out, pairs = _buffers.empty_like(x), cos.shape[-1]
+        large = x.ndim == 4 and x.shape[0] * x.shape[2] >= self._least_compiled_tokens
+        if large and not interleaved and pairs % MOST_LANES == 0 and _float32_rows(x, cos, sin, out):
+            from headwise_numpy._compiled.rope import rope
+
+            rope(x, *(np.broadcast_to(table, (*x.shape[:3], pairs)) for table in (cos, sin)), out)
+        else:
+            _elementwise.rope(x, cos, sin, interleaved, out)
+        if 2 * pairs < x.shape[-1]:
+            out[..., 2 * pairs :] = x[..., 2 * pairs :]
+        return out
 
     # Activations
 
@@ -114,22 +142,39 @@ class NumpyBackend(TiledBackend, _Formulas):
     def gated_activation(self, gate: Array, up: Array, kind: str) -> Array:
         if kind != "silu":
             return super().gated_activation(gate, up, kind)
-        return self._in_chunks(_elementwise.silu_gate, 1, gate, up)[0]
+        return self._gate("silu_gate", 1, gate, up)[0]
 
     def gated_activation_backward(
         self, grad: Array, gate: Array, up: Array, kind: str, modified: bool
     ) -> tuple[Array, Array]:
         if kind != "silu" or not modified:
             return super().gated_activation_backward(grad, gate, up, kind, modified)
-        d_gate, d_up = self._in_chunks(_elementwise.silu_gate_modified_backward, 2, grad, gate, up)
+        d_gate, d_up = self._gate("silu_gate_modified_backward", 2, grad, gate, up)
         return d_gate, d_up
+
+    def _gate(self, name: str, count: int, *inputs: Array) -> list[Array]:
+        """`_in_chunks` for a kernel that also has a compiled form."""
+        size = inputs[0].size
+        if size < self._least_compiled_gate or size % MOST_LANES or not _float32_rows(*inputs):
+            return self._in_chunks(getattr(_elementwise, name), count, *inputs)
+        from headwise_numpy._compiled import gates, vectors
+
+        def kernel(*pieces: Array) -> None:
+            getattr(gates, name)(*(np.ascontiguousarray(piece).reshape(-1, vectors.LANES) for piece in pieces))
+
+        return self._in_chunks(kernel, count, *inputs)
 
     def _in_chunks(self, kernel: Callable[..., None], count: int, *inputs: Array) -> list[Array]:
         """Call `kernel(*inputs, *outputs)` on matching pieces of arrays of one shape, and return `count` outputs."""
-        outputs = [np.empty(inputs[0].shape, inputs[0].dtype) for _ in range(count)]
+        outputs = [_buffers.empty(inputs[0].shape, inputs[0].dtype) for _ in range(count)]
         if inputs[0].size <= _CHUNK:
             kernel(*inputs, *outputs)
         else:
             flat = [array.reshape(-1) for array in (*inputs, *outputs)]
             self.run_jobs(lambda at: kernel(*(a[at : at + _CHUNK] for a in flat)), range(0, inputs[0].size, _CHUNK))
         return outputs
+
+
+def _float32_rows(*arrays: Array) -> bool:
+    """Whether compiled loops can read vectors along the last axis of each."""
+    return all(a.dtype == np.float32 and a.strides[-1] == 4 and a.flags.aligned for a in arrays)

@@ -26,8 +26,8 @@ def silu_gate_modified_backward(grad: Array, gate: Array, up: Array, d_gate: Arr
     d_up *= gate
 
 
-def rope(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-    pairs, out = cos.shape[-1], np.empty_like(x)  # in x's memory order, so that merging heads copies nothing
+def rope(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
+    pairs = cos.shape[-1]
     width = 2 * pairs
     first, second = (
         (np.s_[..., 0:width:2], np.s_[..., 1:width:2]) if interleaved else (np.s_[..., :pairs], np.s_[..., pairs:width])
@@ -35,5 +35,3 @@ def rope(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     a, b = x[first], x[second]
     np.subtract(a * cos, b * sin, out=out[first])
     np.add(a * sin, b * cos, out=out[second])
-    out[..., width:] = x[..., width:]
-    return out

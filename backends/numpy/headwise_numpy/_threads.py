@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -23,10 +25,10 @@ class Workers:
 
     def _reset(self) -> None:
         self._pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="headwise")
-        self._turn = threading.RLock()  # BLAS's thread count belongs to the whole process
+        self.turn = threading.RLock()  # BLAS's thread count belongs to the whole process
 
     def count(self) -> int:
-        with self._turn:
+        with self.turn:
             return min((int(library.num_threads) for library in self._blas), default=1)
 
     def run(self, work: Callable[[_T], None], jobs: Sequence[_T]) -> None:
@@ -40,19 +42,25 @@ class Workers:
 
         if not helpers:
             return drain()
-        with self._turn:
-            before = [library.num_threads for library in self._blas]
-            for library in self._blas:
-                library.set_num_threads(1)
-            running = [self._pool.submit(copy_context().run, drain) for _ in range(helpers)]
+        # After an error or an interrupt, the helpers are left nothing more.
+        with self.alongside(drain, helpers, lambda: deque(queue, 0)):
+            return drain()
+
+    @contextmanager
+    def alongside(self, task: Callable[[], None], helpers: int, dismiss: Callable[[], object]) -> Iterator[None]:
+        """Run `task` on so many other threads during the block. `dismiss` must make it return soon."""
+        with self.turn:
+            before, running = [library.num_threads for library in self._blas], []
             try:
-                drain()
+                for library in self._blas:
+                    library.set_num_threads(1)
+                for _ in range(helpers):
+                    running.append(self._pool.submit(copy_context().run, task))
+                yield
             finally:
-                for _ in queue:  # after an error or an interrupt, leave the helpers nothing more
-                    pass
+                dismiss()
                 wait(running)
                 for library, threads in zip(self._blas, before, strict=True):
                     library.set_num_threads(threads)
         for future in running:
             future.result()
-        return None

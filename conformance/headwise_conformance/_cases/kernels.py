@@ -108,6 +108,19 @@ against_reference(linear("vector", (9,), 5, bias=False))
 against_reference(linear("one_token", (1, 1, 65), 130, bias=False))
 against_reference(linear("four_axes", (2, 3, 4, 5), 1))
 
+
+@case("forward/kernel.linear.decoding/reference", WIDE, 515)
+def _(trial: Trial) -> None:
+    """Steps of a long generation, with weights large enough to be shared among threads."""
+    weights = [trial.normal(*shape, scale=0.06) for shape in ((515, 257), (257, 515))]
+    native, bias = [trial.put(weight) for weight in weights], trial.normal(257)
+    for _ in range(3):
+        x = trial.normal(1, 1, 257)
+        with trial.backend.decoding(1000):
+            y = trial.backend.linear(trial.backend.linear(trial.put(x), native[0], None), native[1], trial.put(bias))
+        trial.close("output", y, x @ weights[0].T @ weights[1].T + bias)
+
+
 _everything(norm("small", (2, 3, 7), False), lambda a: [pointwise.rms_norm(x, a["weight"], _EPS) for x in a["x"]])
 _everything(
     norm("small", (2, 3, 7), True), lambda a: [pointwise.layer_norm(x, a["weight"], a["bias"], _EPS) for x in a["x"]]
@@ -157,6 +170,10 @@ for _kind in pointwise.ACTIVATIONS:
     _activation_cases(_kind)
 contract(activation("gelu", (2, 3, 7), False))
 contract(activation("silu", (2, 3, 7), True))
+
+# The shapes of a real model, at which a backend may change to another kernel.
+against_reference(activation("silu", (1, 352, 1536), True, ".model_size"), ("float32",))
+against_reference(rope("model_size", (2, 2, 200, 64), "half", 32, per_sample=True), ("float32",))
 
 for _index, _length in enumerate(LENGTHS):
     _odd = bool(_index % 2)

@@ -27,6 +27,10 @@ class Backend(DeltaRuleKernels):
         """What surrounds each operation: the place to set the library's modes, or to explain its errors."""
         return _NO_GUARD
 
+    def decoding(self, steps: int) -> AbstractContextManager[object]:
+        """What surrounds each one-token step of a generation of up to `steps` tokens: a run of many small kernels."""
+        return _NO_GUARD
+
     def adopt(self, array: object) -> Array | None:
         """Another library's array on this same device, shared without a copy, or None to go through the host."""
         return None

@@ -1,6 +1,7 @@
 """A causal language model: logits, generation and explanation."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -204,7 +205,8 @@ class LanguageModel(TextModel):
         caches, pending = self._network.new_caches(), ids
         texts = None if self.tokenizer is None else TextStream(self.tokenizer, ids)
         for remaining in reversed(range(count)):
-            logits = self._logits(np.array([pending]), caches=caches, last=1)
+            with self._network.backend.decoding(count) if len(pending) == 1 else nullcontext():
+                logits = self._logits(np.array([pending]), caches=caches, last=1)
             token = sampler.choose(finite_on_host(self._network.backend, "logits", logits)[0, 0])
             if token in stops:
                 yield NewToken(token, "" if texts is None else texts.flush())

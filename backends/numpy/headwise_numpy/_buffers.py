@@ -1,0 +1,58 @@
+"""Reuses the memory of large arrays. The system takes freed memory back, and filling it anew costs a fault a page."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from headwise.backend import Array
+
+_LEAST_BYTES, MOST_IDLE_BYTES = 1 << 18, 1 << 29
+_CACHE_LINE = 64
+
+# By size. It has no lock, since an array may die at any point of any thread; each change is one atomic step.
+_idle: dict[int, list[Array]] = {}
+_recent: deque[int] = deque(maxlen=32)  # the sizes last asked for: about two layers' worth
+
+
+def empty(shape: Sequence[int], dtype: Any) -> Array:
+    """Like `np.empty`. A large array starts on a cache line, and its memory is kept once it and its views are gone."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _LEAST_BYTES:
+        return np.empty(shape, dtype)
+    _recent.append(size)
+    try:
+        memory = _idle[size].pop()
+    except LookupError:
+        _let_go()
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        memory = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    owner = np.frombuffer(memory.data, dtype)  # through a memoryview, so that views hold on to `owner`
+    weakref.finalize(owner, _keep, memory).atexit = False
+    return owner.reshape(shape)
+
+
+def empty_like(x: Array) -> Array:
+    """With the axes in x's memory order, so that undoing a transpose copies nothing."""
+    if x.nbytes < _LEAST_BYTES:
+        return np.empty_like(x)
+    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    return empty([x.shape[axis] for axis in order], x.dtype).transpose(np.argsort(order))
+
+
+def idle_bytes() -> int:
+    return sum(size * len(spare) for size, spare in _idle.copy().items())
+
+
+def _keep(memory: Array) -> None:
+    if idle_bytes() + memory.size <= MOST_IDLE_BYTES:
+        _idle.setdefault(memory.size, []).append(memory)
+
+
+def _let_go() -> None:
+    """Free the sizes that are out of use, so that they do not add to the peak of other work."""
+    for size in _idle.copy().keys() - _recent.copy():
+        _idle.pop(size, None)

@@ -1,0 +1,215 @@
+"""Attention with an online softmax (Dao et al. 2022), on a panel of queries and a block of keys at a time.
+
+Scores are held as (keys, queries), with one query in each lane. So the softmax needs no sum across lanes, and keys and
+values are read where they lie. Query i sees the keys j with `bounds[i, 0] <= j < bounds[i, 1]` and `real[j]`.
+"""
+
+import math
+
+import numpy as np
+from numba import types
+
+from headwise.backend import Array
+from headwise_numpy._compiled.product import product
+from headwise_numpy._compiled.vectors import (
+    LANES,
+    absolute,
+    array,
+    compiled,
+    exp,
+    full,
+    helper,
+    load,
+    store,
+    where_less,
+)
+
+PANEL = 32  # queries
+_BLOCK = 144  # keys: their scores and their rows of k or v fit the first cache
+_LOWEST = float(np.finfo(np.float32).min)
+_IN, _OUT, _BOUNDS, _REAL = array(4), array(4, written=True), array(3, dtype="int64"), array(2, dtype="boolean")
+_SCRATCH = array(2, "C", written=True)
+
+
+def scratch(rows: int, width: int) -> Array:
+    """Zeros that start on a cache line, with `width` rounded up to whole vectors."""
+    size = rows * (width + -width % LANES)
+    memory = np.zeros(size + 16, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(rows, -1)
+
+
+def forward_scratch(width: int, value_width: int) -> tuple[Array, ...]:
+    return scratch(width, PANEL), scratch(value_width, PANEL), scratch(_BLOCK, PANEL), scratch(2, PANEL)
+
+
+def reverse_scratch(width: int, value_width: int) -> tuple[Array, ...]:
+    by_lane = (scratch(rows, PANEL) for rows in (width, value_width, width, _BLOCK, _BLOCK, 2))
+    return scratch(PANEL, width), scratch(PANEL, value_width), *by_lane
+
+
+@compiled(array(2), types.float32, array(2, written=True))
+def _copy(source: Array, factor: float, target: Array) -> None:
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i, j] = source[i, j] * factor
+
+
+@helper
+def _seen_by_any(bounds: Array) -> tuple[int, int]:
+    start, stop = 1 << 62, 0
+    for i in range(len(bounds)):
+        if bounds[i, 0] < bounds[i, 1]:
+            start, stop = min(start, bounds[i, 0]), max(stop, bounds[i, 1])
+    return start, stop
+
+
+@compiled(_SCRATCH, array(2, dtype="int64"), array(1, dtype="boolean"), types.intp, types.intp)
+def _hide(scores: Array, bounds: Array, real: Array, start: int, stop: int) -> None:
+    for i in range(len(bounds)):
+        for j in range(start, min(bounds[i, 0], stop)):
+            scores[j - start, i] = -math.inf
+        for j in range(max(bounds[i, 1], start), stop):
+            scores[j - start, i] = -math.inf
+    for j in range(start, stop):
+        if not real[j]:
+            for at in range(0, PANEL, LANES):
+                store(scores, j - start, at, full(-math.inf))
+
+
+@compiled(_SCRATCH, types.intp, _SCRATCH, _SCRATCH)
+def _softmax_step(scores: Array, count: int, running: Array, sums: Array) -> None:
+    """Turn `count` rows of scores into weights. `running` has the peaks and totals, and `sums` the weighted values."""
+    for at in range(0, PANEL, LANES):
+        peak = before = load(running, 0, at)
+        for j in range(count):
+            score = load(scores, j, at)
+            peak = where_less(peak, score, score, peak)
+        total = full(0)
+        for j in range(count):
+            weight = exp(load(scores, j, at) - peak)
+            store(scores, j, at, weight)
+            total = total + weight
+        fading = exp(before - peak)
+        store(running, 0, at, peak)
+        store(running, 1, at, load(running, 1, at) * fading + total)
+        for d in range(len(sums)):
+            store(sums, d, at, load(sums, d, at) * fading)
+
+
+@compiled(array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _OUT, _OUT, *[_SCRATCH] * 4)
+def forward(
+    panels: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    bounds: Array,
+    real: Array,
+    out: Array,
+    statistics: Array,
+    q_lanes: Array,
+    sums: Array,
+    scores: Array,
+    running: Array,
+) -> None:
+    """Each of `panels` is a sample, a head and a first query. `statistics` gets each query's peak and 1 / total."""
+    for p in range(len(panels)):
+        n, h, first = panels[p, 0], panels[p, 1], panels[p, 2]
+        kv, seen = h // (q.shape[1] // k.shape[1]), bounds[n, first : first + PANEL]
+        _copy(q[n, h, first : first + PANEL], scale, q_lanes.T)
+        for at in range(0, PANEL, LANES):
+            store(running, 0, at, full(_LOWEST))
+            store(running, 1, at, full(0))
+            for d in range(len(sums)):
+                store(sums, d, at, full(0))
+        low, high = _seen_by_any(seen)
+        for start in range(low, high, _BLOCK):
+            stop = min(start + _BLOCK, high)
+            product(k[n, kv, start:stop], q_lanes, scores, False)
+            _hide(scores, seen, real[n], start, stop)
+            _softmax_step(scores, stop - start, running, sums)
+            product(v[n, kv, start:stop].T, scores[: stop - start], sums, True)
+        for i in range(len(seen)):
+            blind = running[1, i] == 0
+            inverse = np.float32(0 if blind else 1 / running[1, i])
+            statistics[n, h, first + i, 0], statistics[n, h, first + i, 1] = running[0, i], inverse
+            for d in range(len(sums)):
+                out[n, h, first + i, d] = np.float32(0) if blind else sums[d, i] * inverse
+
+
+@compiled(_SCRATCH, _SCRATCH, types.intp, _SCRATCH, types.float32)
+def _softmax_reverse(scores: Array, d_scores: Array, count: int, by_query: Array, epsilon: float) -> None:
+    """Turn scores into weights, and the weights' signal into the scores'. `by_query` has peaks and `signal . out`."""
+    for at in range(0, PANEL, LANES):
+        peak, along = load(by_query, 0, at), load(by_query, 1, at)
+        for j in range(count):
+            score = load(scores, j, at)
+            weight = exp(score - peak)
+            signal = (load(d_scores, j, at) - along) * weight
+            if epsilon:  # s / (2s + eps sign(s))
+                size = absolute(score)
+                signal = signal * where_less(score, _LOWEST, 0, 0.5 * size / (size + epsilon))
+            store(scores, j, at, weight)
+            store(d_scores, j, at, signal)
+
+
+@compiled(
+    *[array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _IN, _IN, _IN, types.float32],
+    *[types.boolean, _OUT, *[array(4, "C", written=True)] * 2, *[_SCRATCH] * 8],
+)
+def reverse(
+    panels: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    bounds: Array,
+    real: Array,
+    out: Array,
+    statistics: Array,
+    signal: Array,
+    epsilon: float,
+    only_values: bool,
+    d_q: Array,
+    d_k: Array,
+    d_v: Array,
+    q_rows: Array,
+    signal_rows: Array,
+    q_lanes: Array,
+    signal_lanes: Array,
+    d_q_lanes: Array,
+    scores: Array,
+    d_scores: Array,
+    by_query: Array,
+) -> None:
+    """Set `d_q`, and add to `d_k` and `d_v`, which are padded to whole vectors. `epsilon` asks for the exact rule."""
+    for p in range(len(panels)):
+        n, h, first = panels[p, 0], panels[p, 1], panels[p, 2]
+        kv, seen = h // (q.shape[1] // k.shape[1]), bounds[n, first : first + PANEL]
+        count = len(seen)
+        _copy(q[n, h, first : first + PANEL], scale, q_rows)
+        _copy(q[n, h, first : first + PANEL], scale, q_lanes.T)
+        for i in range(count):  # weights stay unnormalised, and the signal is divided by their total
+            inverse, along = statistics[n, h, first + i, 1], 0.0
+            for d in range(len(signal_lanes)):
+                share = np.float32(0) if inverse == 0 else signal[n, h, first + i, d] * inverse
+                signal_rows[i, d] = signal_lanes[d, i] = share
+                along += share * out[n, h, first + i, d]
+            by_query[0, i], by_query[1, i] = statistics[n, h, first + i, 0], along
+        for d in range(len(d_q_lanes)):
+            for at in range(0, PANEL, LANES):
+                store(d_q_lanes, d, at, full(0))
+        low, high = _seen_by_any(seen)
+        for start in range(low, high, _BLOCK):
+            stop = min(start + _BLOCK, high)
+            keys, size = k[n, kv, start:stop], stop - start
+            product(keys, q_lanes, scores, False)
+            _hide(scores, seen, real[n], start, stop)
+            if not only_values:
+                product(v[n, kv, start:stop], signal_lanes, d_scores, False)
+            _softmax_reverse(scores, d_scores, size, by_query, epsilon)
+            product(scores[:size, :count], signal_rows, d_v[n, kv, start:stop], True)
+            if not only_values:
+                product(d_scores[:size, :count], q_rows, d_k[n, kv, start:stop], True)
+                product(keys.T, d_scores[:size], d_q_lanes, True)
+        _copy(d_q_lanes.T[:count], scale, d_q[n, h, first : first + PANEL])

@@ -1,0 +1,135 @@
+"""Hands large float32 attention to the compiled loops, and the rest to the shared tiles."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
+from headwise.backend._arrays import LEAST_EPSILON
+from headwise_numpy import _buffers
+
+_JOBS_PER_WORKER = 8  # so that a slow core holds nobody up for long
+_MOST_STRIPES = 4  # each stripe has its own sums for k and v
+
+
+class FusedAttention(TiledBackend):
+    _least_fused_scores = 1 << 20  # below it, a whole model saves less time than importing Numba takes
+    _least_fused_queries = 24  # fewer would leave most lanes idle
+
+    def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
+        if not self._fuses(call):
+            return super().attention(call, keep)
+        from headwise_numpy._compiled import attention as loops
+
+        batch, heads, query_count, width = call.q.shape
+        # Tokens before heads in memory, so that merging the heads afterwards copies nothing.
+        out = _buffers.empty((batch, query_count, heads, call.v.shape[3]), np.float32).swapaxes(1, 2)
+        statistics, operands = np.empty((batch, heads, query_count, 2), np.float32), _operands(call)
+
+        def work(panels: Array) -> None:
+            loops.forward(panels, *operands, out, statistics, *loops.forward_scratch(width, out.shape[3]))
+
+        panels = _panels(call, loops.PANEL).reshape(-1, 3)
+        self.run_jobs(work, np.array_split(panels, min(_JOBS_PER_WORKER * self.worker_count(), len(panels)))[::-1])
+        return out, statistics
+
+    def attention_backward(
+        self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
+    ) -> AttentionSignals:
+        if saved is None or not self._fuses(call):
+            return super().attention_backward(grad, call, out, saved, want_bias)
+        return self._fused_reverse(grad, call, out, saved)
+
+    def attention_value_backward(self, grad: Array, call: AttentionCall, out: Array, saved: Any) -> Array:
+        if saved is None or not self._fuses(call):
+            return super().attention_value_backward(grad, call, out, saved)
+        return self._fused_reverse(grad, call, out, saved, only_values=True).v
+
+    def attention_relevance(
+        self, relevance: Array, call: AttentionCall, out: Array, saved: Any, epsilon: float, want_bias: bool
+    ) -> AttentionSignals:
+        if saved is None or not self._fuses(call):
+            return super().attention_relevance(relevance, call, out, saved, epsilon, want_bias)
+        signal, damping = (
+            relevance / self.stabilize(2 * out, epsilon),
+            max(epsilon * abs(call.scale) / 2, LEAST_EPSILON),
+        )
+        r_q, r_k, r_v, _ = self._fused_reverse(signal, call, out, saved, damping)
+        r_q *= call.q
+        r_k *= call.k
+        r_v *= call.v
+        return AttentionSignals(r_q, r_k, r_v)
+
+    def _fuses(self, call: AttentionCall) -> bool:
+        seen, query_count = call.visibility, call.q.shape[2]
+        return (
+            query_count >= self._least_fused_queries
+            and math.prod(call.q.shape[:3]) * min(call.k.shape[2], seen.window or math.inf) >= self._least_fused_scores
+            and call.q.dtype == np.float32
+            and call.bias is None
+            and seen.mask is None
+        )
+
+    def _fused_reverse(
+        self,
+        signal: Array,
+        call: AttentionCall,
+        out: Array,
+        statistics: Array,
+        epsilon: float = 0.0,
+        only_values: bool = False,
+    ) -> AttentionSignals:
+        from headwise_numpy._compiled import attention as loops
+
+        # A job owns the sums of its key/value heads. Where those do not share out evenly, each is dealt into stripes.
+        workers, (batch, kv_heads, key_count, width), value_width = self.worker_count(), call.k.shape, out.shape[3]
+        panels = _panels(call, loops.PANEL).reshape(batch * kv_heads, -1, 3)
+        stripes = 1 if len(panels) >= 4 * workers else workers // math.gcd(len(panels), workers)
+        stripes = min(stripes, _MOST_STRIPES)
+        parts = np.array_split(panels, min(_JOBS_PER_WORKER * workers, len(panels)))
+        d_q, operands = (
+            _buffers.empty_like(call.q),
+            (*_operands(call), out, statistics, _aligned(signal), epsilon, only_values),
+        )
+        d_k, d_v = (
+            [loops.scratch(batch * kv_heads * key_count, w).reshape(*call.k.shape[:3], -1) for _ in range(stripes)]
+            for w in (width, value_width)
+        )
+
+        def work(job: tuple[Array, int]) -> None:
+            part, stripe = job
+            own, scratch = part[:, stripe::stripes].reshape(-1, 3), loops.reverse_scratch(width, value_width)
+            loops.reverse(own, *operands, d_q, d_k[stripe], d_v[stripe], *scratch)
+
+        self.run_jobs(work, [(part, stripe) for part in parts for stripe in range(stripes)])
+        return AttentionSignals(d_q, sum(d_k[1:], d_k[0])[..., :width], sum(d_v[1:], d_v[0])[..., :value_width])
+
+
+def _panels(call: AttentionCall, size: int) -> Array:
+    """(N, H, panels, 3): the sample, head and first query of each."""
+    batch, heads, query_count, _ = call.q.shape
+    return np.stack(np.meshgrid(*map(np.arange, (batch, heads)), np.arange(0, query_count, size), indexing="ij"), -1)
+
+
+def _operands(call: AttentionCall) -> tuple[Any, ...]:
+    """q, k, v, the scale, each query's first key and the one past its last, and which keys are real."""
+    seen, (batch, _, query_count, _), key_count = call.visibility, call.q.shape, call.k.shape[2]
+    own = np.arange(key_count - query_count, key_count)
+    bounds = np.zeros((batch, query_count, 2), np.int64)
+    if seen.window is not None:
+        bounds[..., 0] = np.maximum(own - min(seen.window, key_count) + 1, 0)
+    if seen.first_key is not None:
+        np.maximum(bounds[..., 0], seen.first_key, out=bounds[..., 0])
+    bounds[..., 1] = own + 1 if seen.causal else key_count
+    real = np.broadcast_to(True if seen.key_mask is None else seen.key_mask, (batch, key_count))
+    return _aligned(call.q), _packed(call.k), _packed(call.v), call.scale, bounds, real
+
+
+def _aligned(x: Array) -> Array:
+    return x if x.flags.aligned else x.copy()
+
+
+def _packed(x: Array) -> Array:
+    """With each head's rows next to one another: rows far apart compete for the same few places in the cache."""
+    return _aligned(x) if x[0, 0].flags.c_contiguous else np.ascontiguousarray(x)

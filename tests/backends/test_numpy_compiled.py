@@ -1,0 +1,167 @@
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import headwise as hw
+import headwise_conformance
+from headwise.backend import AttentionCall, Visibility
+from headwise_numpy import _buffers
+from headwise_numpy._backend import NumpyBackend
+from support import relative_error
+
+
+class AlwaysCompiled(NumpyBackend):
+    """Small calls take the loops that are meant for large ones."""
+
+    dtypes = ("float32",)
+    _least_fused_scores = _least_fused_queries = _least_compiled_gate = _least_compiled_tokens = 0
+
+
+COMPILED, REFERENCE = AlwaysCompiled(), hw.get_backend("reference")
+
+
+def python(code, **environment):
+    result = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_conformance_holds_at_every_size():
+    report = headwise_conformance.run(COMPILED)
+    assert report.failures == []
+    assert report.counts["passed"] > 1000
+
+
+@settings(deadline=None, derandomize=True, max_examples=80)
+@given(
+    sizes=st.tuples(*[st.integers(1, most) for most in (3, 3, 3, 100, 330, 40, 40)]),
+    causal=st.booleans(),
+    window=st.none() | st.integers(1, 200),
+    padded=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_attention_equals_the_formula(sizes, causal, window, padded, threads):
+    batch, kv_heads, group, queries, keys, width, value_width = sizes
+    rng = np.random.default_rng(sizes)
+    shapes = [(kv_heads * group, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width)]
+    q, k, v, grad = (rng.standard_normal((batch, *s), np.float32) for s in (*shapes, (*shapes[0][:2], value_width)))
+    pads = (rng.random((batch, keys)) < 0.8, rng.integers(0, keys + 1, (batch, queries))) if padded else ()
+    seen = Visibility(causal, window if causal else None, None, *pads)
+
+    def passes(backend, dtype):
+        call = AttentionCall(*(x.astype(dtype) for x in (q, k, v)), 0.3, seen)
+        out, saved = backend.attention(call, True)
+        assert (saved is not None) == (backend is COMPILED)
+        given = (call, out, saved)
+        return [
+            out,
+            backend.attention_value_backward(grad.astype(dtype), *given),
+            *backend.attention_backward(grad.astype(dtype), *given, False)[:3],
+            *backend.attention_relevance(grad * out, *given, 0.1, False)[:3],
+        ]
+
+    with threadpool_limits(threads):
+        for found, expected in zip(passes(COMPILED, np.float32), passes(REFERENCE, np.float64), strict=True):
+            assert np.abs(found - expected).max() < 2e-5 * max(np.abs(expected).max(), 1)
+
+
+def test_the_gate_is_accurate_over_the_whole_range():
+    x = np.linspace(-86, 86, 1 << 16, dtype=np.float32)
+    exact = x / (1 + np.exp(-x.astype(float)))
+    assert np.abs(COMPILED.gated_activation(x, np.ones_like(x), "silu") / exact - 1).max() < 6e-7
+    extremes = np.resize(np.float32([-3e38, -200, 200, 3e38, np.inf, np.nan]), 96)
+    found = COMPILED.gated_activation(extremes, np.ones_like(extremes), "silu")
+    np.testing.assert_array_equal(found, np.where(extremes < 0, 0, extremes))
+
+
+def test_the_widest_vectors_give_the_same(tmp_path):
+    code = """
+from llvmlite import binding
+import numba
+numba.njit(lambda: 0)()  # Numba now knows the real processor, and splits vectors that it is too narrow for
+real, binding.get_host_cpu_features = binding.get_host_cpu_features, lambda: {"avx512f": True}
+from headwise_numpy._compiled.vectors import LANES
+binding.get_host_cpu_features = real
+import headwise_conformance
+print(LANES, headwise_conformance.run("numpy", ["model_size", "kernel.attention*1025*float32"]).failures)
+"""
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "32 []"
+
+
+@pytest.mark.hub
+def test_a_short_prompt_imports_nothing_slow():
+    code = """
+import sys
+from headwise_models import load
+model = load("HuggingFaceTB/SmolLM2-135M", device="numpy")
+model.explain_answer("The Eiffel Tower is located in the city of", max_new_tokens=2)
+print(sys.modules.keys() & {"numba", "ml_dtypes", "scipy", "torch"})
+"""
+    assert python(code) == "set()"
+
+
+def decode(backend, weights, x):
+    with backend.decoding(100):
+        for weight in weights:
+            x = backend.linear(x, weight, None)
+    return x
+
+
+@pytest.fixture
+def weights(rng):
+    return [rng.standard_normal(shape, np.float32) / 20 for shape in ((1031, 300), (301, 1031), (300, 301))]
+
+
+def test_decoding_does_not_depend_on_who_helps(weights, rng):
+    backend, x = hw.get_backend("numpy"), rng.standard_normal((1, 300), np.float32)
+    with threadpool_limits(1):
+        alone = decode(backend, weights, x)
+    assert relative_error(alone, decode(REFERENCE, [w.astype(float) for w in weights], x.astype(float))) < 1e-5
+    with threadpool_limits(3), ThreadPoolExecutor(3) as callers:
+        before = threadpool_info()
+        for found in callers.map(lambda _: decode(backend, weights, x), range(200)):
+            np.testing.assert_array_equal(found, alone)
+        assert threadpool_info() == before
+
+
+def test_an_interrupted_step_dismisses_its_helpers(weights):
+    def interrupted():
+        yield weights[0]
+        raise KeyboardInterrupt
+
+    backend, x = hw.get_backend("numpy"), np.ones((1, 300), np.float32)
+    with threadpool_limits(2):
+        before = threadpool_info()
+        with pytest.raises(KeyboardInterrupt):
+            decode(backend, interrupted(), x)
+        assert threadpool_info() == before
+        assert relative_error(decode(backend, weights, x), decode(REFERENCE, weights, x)) < 1e-5
+
+
+def test_memory_is_reused_only_when_its_last_view_is_gone():
+    shape = (333, 1001)
+    first = _buffers.empty(shape, np.float32)
+    address, view = first.ctypes.data, first.T[1:].T[:1]
+    del first
+    second = _buffers.empty(shape, np.float32)
+    assert not np.shares_memory(view, second)
+    del view
+    assert _buffers.empty(shape, np.float32).ctypes.data == address
+
+
+def test_idle_memory_is_bounded_and_let_go_when_sizes_change():
+    arrays = [_buffers.empty((100 << 20,), np.uint8) for _ in range(7)]
+    del arrays
+    gc.collect()
+    assert 100 << 20 <= _buffers.idle_bytes() <= _buffers.MOST_IDLE_BYTES
+    for size in range(40):
+        _buffers.empty(((1 << 18) + size,), np.uint8)
+    assert _buffers.idle_bytes() < 20 << 20
