@@ -52,7 +52,6 @@ def write_tensors(
 
 @contextmanager
 def open_safetensors(path: PathLike) -> Iterator[Any]:
-    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
     from safetensors import SafetensorError, safe_open
 
     if not Path(path).is_file():
@@ -69,6 +68,8 @@ def open_safetensors(path: PathLike) -> Iterator[Any]:
 
 def read_tensors(path: PathLike, kind: str, newest: int) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
     """Read what `write_tensors` wrote, in any version of the format up to `newest`."""
+    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+
     with open_safetensors(Path(path).expanduser()) as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != kind:

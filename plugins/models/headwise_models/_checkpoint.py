@@ -2,29 +2,27 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise import Backend, Module, to_numpy
-from headwise._files import open_safetensors
+from headwise import Backend, Module
 from headwise._progress import progress
 from headwise_models._config import Config
 from headwise_models._errors import CheckpointError
 from headwise_models._source import Source
+from headwise_models._tensor_file import TensorFile, copy_floats
 
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt", "model.pth", "model.ckpt")
-_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Stored(NamedTuple):
-    """A parameter that a checkpoint keeps in another form: `convert` makes it from the tensor `name` of `shape`."""
+    """A parameter that a checkpoint keeps in another form: `convert` indexes it out of `name`, which has `shape`."""
 
     name: str
     shape: tuple[int, ...]
@@ -44,15 +42,14 @@ class _Slabs:
             self._free = np.empty(max(array.size, self._SIZE), self._free.dtype)
         packed = self._free[: array.size].reshape(array.shape)
         self._free = self._free[array.size + -array.size % self._ALIGNMENT :]
-        packed[...] = array
-        return packed
+        return copy_floats(array, packed)
 
 
 class Checkpoint:
     """What a `Family` loads: `config` (the values of config.json), `tensor_names`, `tensor(name)`."""
 
-    def __init__(self, source: Source, files: ExitStack) -> None:
-        self._source, self._files = source, files
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._values = source.json("config.json") or {}
         self._config = Config(self._values)
 
@@ -66,12 +63,8 @@ class Checkpoint:
 
     def tensor(self, name: str) -> NDArray[Any]:
         """A float tensor, with bfloat16 widened to float32."""
-        return to_numpy(self._as_stored(name))
-
-    def _as_stored(self, name: str) -> NDArray[Any]:
-        self._shape(name)
-        array: NDArray[Any] = self._shards[name].get_tensor(name)
-        return array
+        stored = self._shard(name).stored(name)
+        return copy_floats(stored, np.empty(stored.shape, stored.dtype if stored.dtype.kind == "f" else np.float32))
 
     def _use_text_config(self) -> None:
         """Make `_config` that of the language model inside a multimodal checkpoint. Outer options still count."""
@@ -106,7 +99,7 @@ class Checkpoint:
             stored = locate(name)
             plan[parameter] = Stored(stored, parameter.data.shape, np.asarray) if isinstance(stored, str) else stored
         for stored in plan.values():
-            if (shape := self._shape(stored.name)) != stored.shape:
+            if (shape := self._shard(stored.name).shape(stored.name)) != stored.shape:
                 raise CheckpointError(
                     f"the tensor {stored.name} has shape {shape}, but the config needs {stored.shape}"
                 )
@@ -115,36 +108,31 @@ class Checkpoint:
             raise CheckpointError(
                 f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}"
             )
-        read = lru_cache(2)(self._as_stored)  # many parameters in a row may be cut from one or two tensors
         slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32))
         with progress("loading weights", len(plan)) as step:
             for parameter, stored in plan.items():
-                parameter.data = backend.from_numpy(slabs.copy(stored.convert(read(stored.name))), dtype)
+                view = stored.convert(self._shard(stored.name).stored(stored.name))
+                parameter.data = backend.from_numpy(slabs.copy(view), dtype)
                 step()
         module.to(backend, dtype).set_requires_grad(False)
         module.set_training(False)
 
-    def _shape(self, name: str) -> tuple[int, ...]:
+    def _shard(self, name: str) -> TensorFile:
         if name not in self._shards:
             raise CheckpointError(f"the tensor {name} is missing")
-        header = self._shards[name].get_slice(name)
-        if header.get_dtype() not in _FLOATS:
-            raise CheckpointError(
-                f"the tensor {name} has dtype {header.get_dtype()}; quantised weights are not supported"
-            )
-        return tuple(header.get_shape())
+        return self._shards[name]
 
     @cached_property
-    def _shards(self) -> dict[str, Any]:
-        """The open file that holds each tensor."""
-        shards: dict[str, Any] = {}
+    def _shards(self) -> dict[str, TensorFile]:
+        """The file that holds each tensor."""
+        shards: dict[str, TensorFile] = {}
         for file_name in self._weight_files():
             if (path := self._source.file(file_name)) is None:
                 raise CheckpointError(f"the file {file_name} is missing, although {_INDEX} lists it")
-            shard = self._files.enter_context(open_safetensors(path))
-            if repeated := shards.keys() & shard.keys():
+            shard = TensorFile(path)
+            if repeated := shards.keys() & shard.names:
                 raise CheckpointError(f"the tensor {min(repeated)} is in {file_name} and in another file")
-            shards |= dict.fromkeys(shard.keys(), shard)
+            shards |= dict.fromkeys(shard.names, shard)
         return shards
 
     def _weight_files(self) -> list[str]:

@@ -1,7 +1,6 @@
 """From a hub name or a folder to a model."""
 
 import warnings
-from contextlib import ExitStack
 from typing import Any
 
 from headwise import ConfigError, FormatError, get_backend
@@ -23,13 +22,12 @@ def load(model: PathLike, *, device: Device = None, dtype: str = "float32", revi
     backend = get_backend(device)
     dtype = float_dtype(dtype, backend)
     source = Source(model, revision)
-    with ExitStack() as files:
-        checkpoint = Checkpoint(source, files)
-        try:
-            loaded = _family(checkpoint).load(checkpoint, backend, dtype)
-        except (ConfigError, FormatError) as error:
-            note = f" ({_cache_only(source)})" if source.hub_fault else ""
-            raise CheckpointError(f"cannot load {source.name}: {error}{note}") from error
+    checkpoint = Checkpoint(source)
+    try:
+        loaded = _family(checkpoint).load(checkpoint, backend, dtype)
+    except (ConfigError, FormatError) as error:
+        note = f" ({_cache_only(source)})" if source.hub_fault else ""
+        raise CheckpointError(f"cannot load {source.name}: {error}{note}") from error
     if source.hub_fault:
         from huggingface_hub import constants
 

@@ -147,7 +147,9 @@ def _spare_tensors(checkpoint: Checkpoint) -> list[str]:
     """The layers that draft further tokens, which have an `eh_proj`, and the empty stand-in for no shared expert."""
     names = checkpoint.tensor_names
     drafts = tuple(name.removesuffix("eh_proj.weight") for name in names if name.endswith(".eh_proj.weight"))
-    return [n for n in names if n.startswith(drafts) or (".shared_experts." in n and 0 in checkpoint._shape(n))]
+    return [
+        n for n in names if n.startswith(drafts) or (".shared_experts." in n and 0 in checkpoint._shard(n).shape(n))
+    ]
 
 
 def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> LanguageModel:
