@@ -1,6 +1,7 @@
 """The diff blames the stage that holds a fault, and no other; and it blames nothing where there is none."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headwise as hw
+import headwise_conformance
 from headwise.backend import ReferenceBackend
 from support import perturbed
 from wrong_backends import wrong_backends
@@ -218,6 +220,25 @@ def test_16_bits_cost_each_stage_a_few_roundings_whichever_side_they_are_on(dtyp
     assert one.stages == other.stages
     half_step = {"bfloat16": 2**-8, "float16": 2**-11}[dtype]
     assert half_step / 2 < max(stage.isolated for stage in one.stages if stage.pass_name == "forward") < 3 * half_step
+
+
+def test_a_fault_that_shows_only_in_a_long_generation_is_located():
+    class Hasty(ReferenceBackend):
+        name = "hasty"
+        factor = 1.0
+
+        @contextmanager
+        def decoding(self, steps):
+            self.factor = 1.001 if steps > 100 else 1.0
+            yield
+            self.factor = 1.0
+
+        def linear(self, x, weight, bias):
+            return self.factor * super().linear(x, weight, bias)
+
+    culprit = hw.diff("reference", Hasty(), cases=["grouped"]).culprit
+    assert (culprit.pass_name, culprit.stage) == ("decode", "q_proj")
+    assert not headwise_conformance.run(Hasty(), "kernel.linear.decoding").ok
 
 
 def test_the_built_in_cases_reach_every_kernel():

@@ -5,6 +5,7 @@ import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
@@ -27,6 +28,7 @@ _REVERSE = {"backward": Pass.GRADIENT, "relevance": Pass.RELEVANCE, "relevance_g
 PASSES = ("forward", *_REVERSE, "inference", "decode")
 PARAMETER = ".grad"  # ends the name of a parameter's gradient
 _FOLDED_WIDTH = 4099  # a prime, so that the columns of a weight do not line up
+_LONG_GENERATION = 1000  # steps, so that a backend takes its paths for long generations
 
 Parts = Mapping[str, NDArray[Any]]
 
@@ -117,7 +119,8 @@ def _decode(case: Case, module: Module, x: NDArray[Any], tap: "_Tap") -> None:
             mask = np.asarray(options["mask"])
             options["mask"] = np.broadcast_to(mask, (*mask.shape[:-2], length, length))[..., start:stop, :stop]
         tap.begin_call(start, stop)
-        _infer(module, x[:, start:stop], options, tap)
+        with tap.side.backend.decoding(_LONG_GENERATION) if stop - start == 1 else nullcontext():
+            _infer(module, x[:, start:stop], options, tap)
 
 
 class _Tap(Observer):
