@@ -82,7 +82,7 @@ def _share(work: str, ceiling: str, amounts: tuple[float, float], unit: str, res
 
 
 def explain(lxt: Callable[[], str]) -> Iterator[Row]:
-    for length, goal, rounds in ((512, 1.25, 5), (2048, 1.3, 3)):
+    for length, goal, rounds in ((512, 1.25, 11), (2048, 1.3, 3)):
         peers = {"LXT": Contender("models.explain_lxt", (length,), lxt())}
         work = f"explain {length:,} tokens"
         row, results, peer = _race(work, _ours("models.explain", length), peers, {"best": goal}, rounds)
@@ -126,7 +126,7 @@ def attention() -> Iterator[Row]:
 
 def window() -> Iterator[Row]:
     peers = {f"compiled FlexAttention, blocks of {n}": Contender("kernels.window_flex", (n,)) for n in (64, 128)}
-    yield _race("window 256, 8 x 8,192 x 64, forward", _ours("kernels.window"), peers, {"best": 2}, 9, 3)[0]
+    yield _race("window 256, 8 x 8,192 x 64, forward", _ours("kernels.window"), peers, {"best": 2}, 21, 3)[0]
 
 
 def latent() -> Iterator[Row]:
@@ -156,7 +156,7 @@ def growth() -> Iterator[Row]:
             for d in DEVICES
             for axis, s in shapes.items()
         }
-        found = contest(contenders, 3 if linear else 1)
+        found = contest(contenders, 3 if linear else 0)
         for axis in ("length", "batch"):
             pairs = {d: (found[f"{d} {axis}"], found[f"{d} usual"]) for d in DEVICES}
             work, peer = f"{name}, 10 times the {axis}", f"1 x {length:,} tokens"

@@ -1,5 +1,6 @@
 """All three passes of one layer of width 512, with 8 heads of 64."""
 
+import os
 from typing import Any
 
 from benchmarks.work import Work, normal
@@ -14,6 +15,8 @@ LAYERS: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
 
 
 def three_passes(device: str, name: str, batch: int, length: int) -> Work:
+    # Otherwise torch faults in every array above 32 MB in small pages, which is a step in cost and not a growth.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     import headwise as hw
 
     sizes, options = LAYERS[name]
@@ -24,7 +27,7 @@ def three_passes(device: str, name: str, batch: int, length: int) -> Work:
         layer.backward(y)
         layer.propagate_relevance(y)
 
-    passes(hw.asarray(normal(1, 128, 512), device=device))
+    passes(hw.asarray(normal(1, 384, 512), device=device))  # long enough to load compiled loops
     x = hw.asarray(normal(batch, length, 512), device=device)
     return lambda: passes(x)
 
