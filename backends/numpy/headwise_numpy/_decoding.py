@@ -1,9 +1,8 @@
 """The products of one decoding step, made by a team of threads that is called up by the first large one."""
 
+import weakref
 from contextlib import ExitStack
-from functools import cache
 from itertools import count
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from headwise_numpy._threads import Workers
 
 _LEAST_WEIGHTS = 1 << 16
 _MOST_HELPERS = 7  # a few cores draw all the bandwidth that there is
+_step_before: list[weakref.ref[Array]] = []  # the weights that it used, in order
 
 
 class Step(ExitStack):
@@ -19,7 +19,8 @@ class Step(ExitStack):
 
     def __init__(self, workers: Workers) -> None:
         super().__init__()
-        self._workers, self._called_up = workers, False
+        self._workers = workers
+        self._weights: list[Array] = []
 
     def takes(self, x: Array, weight: Array) -> bool:
         return bool(
@@ -31,24 +32,28 @@ class Step(ExitStack):
         )
 
     def product(self, x: Array, weight: Array) -> Array:
-        team, board = _team_and_board(self._workers)
-        if not self._called_up:
-            self._called_up = True
-            self.enter_context(self._workers.turn)  # one step at a time has the board
-            helpers, ranks = min(self._workers.count() - 1, _MOST_HELPERS), count()
-            team.set_dismissed(board, False)
-            self.enter_context(
-                self._workers.alongside(
-                    lambda: team.assist(board, next(ranks), helpers), helpers, lambda: team.set_dismissed(board, True)
-                )
-            )
+        if not self._weights:
+            self._call_up()
+        self._weights.append(weight)
         y = np.empty(len(weight), np.float32)
-        team.multiply(board, weight, x.flatten(), y)
+        self._multiply(self._board, weight, x.flatten(), y)
         return y.reshape(*x.shape[:-1], -1)
 
+    def _call_up(self) -> None:
+        from headwise_numpy._compiled import team
 
-@cache
-def _team_and_board(workers: Workers) -> tuple[Any, Array]:
-    from headwise_numpy._compiled import team
+        self._multiply, self._board = team.multiply, team.new_board()
+        self._expected = [weight for known in _step_before if (weight := known()) is not None]  # alive while it is read
+        sequence, helpers, ranks = team.sequence(self._expected), min(self._workers.count() - 1, _MOST_HELPERS), count()
+        self.callback(_remember, self._weights)
+        self.enter_context(
+            self._workers.alongside(
+                lambda: team.assist(self._board, sequence, next(ranks), helpers),
+                helpers,
+                lambda: team.dismiss(self._board),
+            )
+        )
 
-    return team, team.new_board()
+
+def _remember(weights: list[Array]) -> None:
+    _step_before[:] = [weakref.ref(weight) for weight in weights]

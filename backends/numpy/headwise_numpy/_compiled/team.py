@@ -2,9 +2,11 @@
 
 In a decoding step each product takes less time than waking a thread does, so BLAS leaves the smaller ones to one core,
 which cannot draw the memory's whole bandwidth. Here helpers watch a board on which the caller posts each product.
-While the caller is back in Python, they fetch the matrix that came next the last time round into the cache.
+While the caller is back in Python, they read the matrices that came next in the step before into the cache.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numba
@@ -16,21 +18,26 @@ from numba.core import cgutils
 from headwise.backend import Array
 from headwise_numpy._compiled.vectors import array, compiled, intrinsic
 
-# Places on the board. The counters have a cache line each, and the table of successors fills the rest.
-_UNCLAIMED, _FINISHED, _DISMISSED = 0, 8, 16
-_MATRIX, _VECTOR, _OUT, _ROWS, _COLUMNS, _STEP, _PIECES, _NEXT, _NEXT_BYTES, _TABLE = range(24, 34)
-_SLOTS = 8191
-_PIECE = 1 << 15  # weights
-_MOST_AHEAD = 1 << 22  # bytes
+# Places on the board. The counters have a cache line each.
+_UNCLAIMED, _FINISHED, _DISMISSED, _FRONT, _POSTED, _SINK = range(0, 48, 8)
+_MATRIX, _VECTOR, _OUT, _ROWS, _COLUMNS, _STEP, _PIECES, _BOARD_SIZE = range(48, 56)
+_PIECE, _GLANCE, _MOST_AHEAD, _LINE = 1 << 15, 1 << 14, 1 << 21, 16  # in weights
 _BOARD = array(1, "C", "int64", written=True)
 
 
 def new_board() -> Array:
-    return np.zeros(_TABLE + 2 * _SLOTS, np.int64)
+    return np.zeros(_BOARD_SIZE, np.int64)
 
 
-def set_dismissed(board: Array, dismissed: bool) -> None:
-    board[_DISMISSED], board[_UNCLAIMED] = dismissed, 0
+def dismiss(board: Array) -> None:
+    board[_DISMISSED] = True
+
+
+def sequence(matrices: Sequence[Array]) -> Array:
+    """For each: its address, and where it would start and stop if all were laid end to end."""
+    stops = accumulate(matrix.size for matrix in matrices)
+    rows = [(matrix.ctypes.data, stop - matrix.size, stop) for matrix, stop in zip(matrices, stops, strict=True)]
+    return np.array(rows, np.int64).reshape(-1, 3)
 
 
 def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -68,30 +75,21 @@ def _floats_at(_: Any, address: Any) -> Any:
     return types.CPointer(types.float32)(types.int64), generate
 
 
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    """A hint that cannot fault, so the address may be out of date."""
+@compiled(_BOARD, types.boolean, fastmath={"reassoc", "contract"})
+def _work(board: Array, helping: bool) -> None:
+    """Take pieces of the posted product until none is left. The posting stands until every piece is finished.
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        number, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [builder.inttoptr(values[0], pointer), number(0), number(2), number(1)])
-
-    return types.void(types.int64), generate
-
-
-@compiled(_BOARD, fastmath={"reassoc", "contract"})
-def _work(board: Array) -> None:
-    """Take pieces of the posted product until none is left. The posting stands until every piece is finished."""
+    Helpers take them from the front, which they have read ahead, and the caller from the back.
+    """
+    taken = 0
     while _read(board, _UNCLAIMED) > 0:
-        left = _add(board, _UNCLAIMED, -1)
-        if left <= 0:
+        if _add(board, _UNCLAIMED, -1) <= 0:
             return
+        taken += 1
         rows, columns = board[_ROWS], board[_COLUMNS]
         matrix = numba.carray(_floats_at(board[_MATRIX]), (rows, columns))
         x, out = numba.carray(_floats_at(board[_VECTOR]), columns), numba.carray(_floats_at(board[_OUT]), rows)
-        first = (board[_PIECES] - left) * board[_STEP]
+        first = (_add(board, _FRONT, 1) if helping else board[_PIECES] - taken) * board[_STEP]
         last = min(first + board[_STEP], rows) - 1
         gap = (last - first) // 4 + 1  # four streams keep more reads in flight than one
         for r0 in range(first, first + gap):
@@ -104,35 +102,44 @@ def _work(board: Array) -> None:
         _add(board, _FINISHED, 1)
 
 
-@compiled(_BOARD, types.intp, types.intp)
-def assist(board: Array, rank: int, helpers: int) -> None:
-    """Work on whatever is posted, until dismissed."""
-    at = end = 0
+@compiled(_BOARD, array(2, "C", "int64"), types.intp, types.intp, fastmath={"reassoc"})
+def assist(board: Array, expected: Array, rank: int, helpers: int) -> None:
+    """Work on whatever is posted, until dismissed. The matrices in `expected` must stay alive till then.
+
+    It reads ahead with real loads, since a processor drops most prefetch hints that come in a burst.
+    """
+    place = at = 0  # the next piece to read is in this matrix, and starts at this weight of the whole sequence
     while not _read(board, _DISMISSED):
         if _read(board, _UNCLAIMED) > 0:
-            share = board[_NEXT_BYTES] // helpers
-            at = board[_NEXT] + rank * share
-            end = at + share
-            _work(board)
-        elif at < end:
-            for line in range(16):
-                _prefetch(at + 64 * line)
-            at += 64 * 16
+            _work(board, True)
+            continue
+        coming = _read(board, _POSTED)
+        if place < coming < len(expected):
+            place, at = coming, expected[coming, 1] + rank * _GLANCE
+        if not coming <= place < len(expected) or at - expected[coming, 1] > _MOST_AHEAD:
+            continue
+        address, start, stop = expected[place]
+        if at >= stop:
+            place, at = place + 1, stop + rank * _GLANCE
+            continue
+        weights = numba.carray(_floats_at(address), stop - start)[at - start :][:_GLANCE]
+        gap, total = len(weights) // 4, np.float32(0)
+        for j in range(0, gap, _LINE):
+            total += weights[j] + weights[j + gap] + weights[j + 2 * gap] + weights[j + 3 * gap]
+        board[_SINK] = total > 0  # or the compiler would drop the loads
+        at += helpers * _GLANCE
 
 
 @compiled(_BOARD, array(2, "C"), array(1, "C"), array(1, "C", written=True))
 def multiply(board: Array, matrix: Array, x: Array, out: Array) -> None:
     """Set `out` to `matrix x`. The answer does not depend on who helps, and nobody has to."""
-    before = _TABLE + 2 * (board[_MATRIX] // 64 % _SLOTS)
     board[_MATRIX], board[_VECTOR], board[_OUT] = matrix.ctypes.data, x.ctypes.data, out.ctypes.data
-    board[before], board[before + 1] = board[_MATRIX], min(matrix.nbytes, _MOST_AHEAD)
-    own = _TABLE + 2 * (board[_MATRIX] // 64 % _SLOTS)
-    board[_NEXT], board[_NEXT_BYTES] = board[own], board[own + 1]
     board[_ROWS], board[_COLUMNS] = matrix.shape
     board[_STEP] = 4 * max(_PIECE // 4 // len(x), 1)
     board[_PIECES] = pieces = -(-len(out) // board[_STEP])
-    board[_FINISHED] = 0
+    board[_FINISHED] = board[_FRONT] = 0
     _exchange(board, _UNCLAIMED, pieces)
-    _work(board)
+    _add(board, _POSTED, 1)
+    _work(board, False)
     while _read(board, _FINISHED) < pieces:
         pass
