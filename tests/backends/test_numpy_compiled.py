@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -130,6 +131,48 @@ def test_decoding_does_not_depend_on_who_helps(weights, rng):
         for found in callers.map(lambda _: decode(backend, weights, x), range(200)):
             np.testing.assert_array_equal(found, alone)
         assert threadpool_info() == before
+
+
+def test_weights_that_are_gone_are_not_read_ahead(rng):
+    backend, x = hw.get_backend("numpy"), np.ones((1, 3000), np.float32)
+    with threadpool_limits(2):
+        for count in (3, 1, 2, 4):  # arrays this large go back to the system, so a stale read would crash
+            weights = [np.full((3000, 3000), 1 / 3000, np.float32) for _ in range(count)]
+            assert relative_error(decode(backend, weights, x), x) < 1e-5
+            last = weakref.ref(weights[-1])
+            del weights
+            assert last() is None
+
+
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(
+    sizes=st.tuples(*[st.integers(1, most) for most in (2, 3, 3, 1100, 20, 40)]),
+    interleaved=st.booleans(),
+    stride=st.integers(1, 2),
+    spoilt=st.sampled_from([None, np.nan, np.inf]),
+)
+def test_the_kernels_of_one_token_equal_the_formulas(sizes, interleaved, stride, spoilt):
+    batch, kv_heads, group, keys, pairs, value_width = sizes
+    rng, heads, width = np.random.default_rng(sizes), kv_heads * group, 2 * pairs + value_width % 3
+    shapes = [(batch, heads, 1, width), (batch, kv_heads, keys, width), (batch, kv_heads, keys, value_width)]
+    shapes += [(1, pairs), (1, pairs), (batch, 1, 32 * pairs), (batch, 1, 32 * pairs), (32 * pairs,)]
+    arrays = [rng.standard_normal((*s[:-1], stride * s[-1]), np.float32)[..., ::stride] for s in shapes]
+    if spoilt:
+        arrays[0][0, 0, 0, 0] = arrays[5][0, 0, 0] = spoilt
+
+    def kernels(backend, q, k, v, cos, sin, x, up, weight):
+        with backend.decoding(100), np.errstate(invalid="ignore"):
+            return [
+                backend.attention(AttentionCall(q, k, v, 0.3, Visibility(causal=True)), False)[0],
+                backend.rope(q, cos, sin, interleaved),
+                *backend.norm(x, weight, None, 1e-3, False),
+                backend.gated_activation(x, up, "silu"),
+            ]
+
+    exact = kernels(REFERENCE, *(array.astype(float) for array in arrays))
+    for found, expected in zip(kernels(hw.get_backend("numpy"), *arrays), exact, strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, np.float32)
+        np.testing.assert_allclose(found, expected, 1e-5, 1e-5)
 
 
 def test_an_interrupted_step_dismisses_its_helpers(weights):

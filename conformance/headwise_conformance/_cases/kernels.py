@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backend import Array
+from headwise.backend import Array, AttentionCall, Backend, ReferenceBackend, Visibility
 from headwise_conformance._case import NARROW, WIDE, case
 from headwise_conformance._checks import LENGTHS, against_oracle, against_reference, contract, finite_differences
 from headwise_conformance._oracle import pointwise, rules
@@ -119,6 +119,28 @@ def _(trial: Trial) -> None:
         with trial.backend.decoding(1000):
             y = trial.backend.linear(trial.backend.linear(trial.put(x), native[0], None), native[1], trial.put(bias))
         trial.close("output", y, x @ weights[0].T @ weights[1].T + bias)
+
+
+@case("forward/kernel.one_token.decoding/reference", WIDE, 64)
+def _(trial: Trial) -> None:
+    """The other kernels of such a step."""
+    shapes = ((1, 1, 64), (1, 1, 64), (64,), (1, 6, 1, 16), (1, 2, 37, 16), (1, 2, 37, 8), (1, 6), (1, 6))
+    hosts = [trial.normal(*shape) for shape in shapes]
+
+    def step(backend: Backend, *arrays: Array) -> Arrays:
+        x, up, weight, q, k, v, cos, sin = arrays
+        with backend.decoding(1000):
+            return {
+                "norm": backend.norm(x, weight, None, _EPS, False)[0],
+                "rope.interleaved": backend.rope(q, cos, sin, True),
+                "rope.half": backend.rope(q, cos, sin, False),
+                "attention": backend.attention(AttentionCall(q, k, v, 0.3, Visibility(causal=True)), False)[0],
+                "gate": backend.gated_activation(x, up, "silu"),
+            }
+
+    expected = step(ReferenceBackend(), *hosts)
+    for name, found in step(trial.backend, *map(trial.put, hosts)).items():
+        trial.close(name, found, expected[name])
 
 
 _everything(norm("small", (2, 3, 7), False), lambda a: [pointwise.rms_norm(x, a["weight"], _EPS) for x in a["x"]])

@@ -6,7 +6,6 @@ While the caller is back in Python, they read the matrices that came next in the
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numba
@@ -35,9 +34,16 @@ def dismiss(board: Array) -> None:
 
 def sequence(matrices: Sequence[Array]) -> Array:
     """For each: its address, and where it would start and stop if all were laid end to end."""
-    stops = accumulate(matrix.size for matrix in matrices)
-    rows = [(matrix.ctypes.data, stop - matrix.size, stop) for matrix, stop in zip(matrices, stops, strict=True)]
-    return np.array(rows, np.int64).reshape(-1, 3)
+    rows = np.zeros((len(matrices), 3), np.int64)
+    for index, matrix in enumerate(matrices):
+        _enter(rows, index, matrix)
+    return rows
+
+
+@compiled(array(2, "C", "int64", written=True), types.intp, array(2, "C"))
+def _enter(rows: Array, index: int, matrix: Array) -> None:
+    start = rows[index - 1, 2] if index else 0
+    rows[index, 0], rows[index, 1], rows[index, 2] = matrix.ctypes.data, start, start + matrix.size
 
 
 def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:

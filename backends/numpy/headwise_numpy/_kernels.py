@@ -1,0 +1,160 @@
+"""The kernels of the NumPy backend, apart from attention."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from headwise.backend import Array, ReferenceBackend
+from headwise_numpy import _buffers, _elementwise
+from headwise_numpy._compiled import MOST_LANES
+from headwise_numpy._fused_attention import FusedAttention
+from headwise_numpy._threads import Workers
+
+_T = TypeVar("_T")
+_CHUNK = 1 << 16  # elements of each array in one job: a handful of such chunks fit in a core's cache
+_THREADED_ROWS = 128  # from here on a product is split among our own threads
+
+
+class _Formulas(ReferenceBackend):
+    """The plain formulas, for the jobs that run them on one chunk."""
+
+    def erf(self, x: Array) -> Array:
+        from scipy.special import erf  # slow to import, and few models need it
+
+        return erf(x)
+
+
+_FORMULAS = _Formulas()
+
+
+class Kernels(FusedAttention, _Formulas):
+    """Works in place, in pieces that fit the cache, and spreads the pieces over threads."""
+
+    _least_compiled_gate, _least_compiled_tokens = 1 << 19, 384
+
+    def __init__(self) -> None:
+        self._workers = Workers()
+
+    def worker_count(self) -> int:
+        return self._workers.count()
+
+    def run_jobs(self, work: Callable[[_T], None], jobs: Sequence[_T]) -> None:
+        self._workers.run(work, jobs)
+
+    def fill_where(self, array: Array, where: Array, value: float) -> None:
+        np.copyto(array, value, where=where)
+
+    def widen(self, array: Array) -> Array:
+        return array  # there are no 16-bit dtypes here
+
+    # Linear
+
+    def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        y = self._product(x, weight.T)
+        if bias is not None:
+            y += bias
+        return y
+
+    def linear_backward(self, grad: Array, weight: Array) -> Array:
+        return self._product(grad, weight)
+
+    def _product(self, x: Array, matrix: Array) -> Array:
+        """BLAS's own threads spin for a while after a product, and would hold up ours in the next kernel."""
+        rows = x.reshape(-1, x.shape[-1])
+        if 1 < len(rows) < _THREADED_ROWS and matrix.flags.f_contiguous:
+            # With few rows, packing the weight is most of the work, and BLAS does that twice as fast in this order.
+            y = np.ascontiguousarray((matrix.T @ rows.T).T)
+        elif len(rows) < _THREADED_ROWS or rows.size * matrix.shape[1] < 1 << 24:
+            y = rows @ matrix
+        else:
+            y, step = _buffers.empty((len(rows), matrix.shape[1]), x.dtype), -(-len(rows) // self.worker_count())
+
+            def work(start: int) -> None:
+                np.matmul(rows[start : start + step], matrix, out=y[start : start + step])
+
+            self.run_jobs(work, range(0, len(rows), step))
+        return y.reshape(*x.shape[:-1], -1)
+
+    # Norms and RoPE
+
+    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:
+        if center:
+            x = x - x.mean(axis=-1, keepdims=True)
+        inverse_std = (np.vecdot(x, x)[..., None] / x.shape[-1] + eps) ** -0.5
+        y = np.multiply(x, inverse_std, out=_buffers.empty_like(x))
+        y *= weight
+        if bias is not None:
+            y += bias
+        return y, inverse_std
+
+    def norm_modified_backward(self, grad: Array, weight: Array, inverse_std: Array, center: bool) -> Array:
+        d_x = np.multiply(grad, weight, out=_buffers.empty_like(grad))
+        if center:
+            d_x -= d_x.mean(axis=-1, keepdims=True)
+        d_x *= inverse_std
+        return d_x
+
+    def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+        out, pairs = _buffers.empty_like(x), cos.shape[-1]
+        large = x.ndim == 4 and x.shape[0] * x.shape[2] >= self._least_compiled_tokens
+        if large and not interleaved and pairs % MOST_LANES == 0 and _float32_rows(x, cos, sin, out):
+            from headwise_numpy._compiled.rope import rope
+
+            rope(x, *(np.broadcast_to(table, (*x.shape[:3], pairs)) for table in (cos, sin)), out)
+        else:
+            _elementwise.rope(x, cos, sin, interleaved, out)
+        if 2 * pairs < x.shape[-1]:
+            out[..., 2 * pairs :] = x[..., 2 * pairs :]
+        return out
+
+    # Activations
+
+    def activation(self, x: Array, kind: str) -> Array:
+        return self._in_chunks(lambda x, out: np.copyto(out, _FORMULAS.activation(x, kind)), 1, x)[0]
+
+    def activation_backward(self, grad: Array, x: Array, kind: str, modified: bool) -> Array:
+        def kernel(grad: Array, x: Array, out: Array) -> None:
+            out[...] = _FORMULAS.activation_backward(grad, x, kind, modified)
+
+        return self._in_chunks(kernel, 1, grad, x)[0]
+
+    def gated_activation(self, gate: Array, up: Array, kind: str) -> Array:
+        if kind != "silu":
+            return super().gated_activation(gate, up, kind)
+        return self._gate("silu_gate", 1, gate, up)[0]
+
+    def gated_activation_backward(
+        self, grad: Array, gate: Array, up: Array, kind: str, modified: bool
+    ) -> tuple[Array, Array]:
+        if kind != "silu" or not modified:
+            return super().gated_activation_backward(grad, gate, up, kind, modified)
+        d_gate, d_up = self._gate("silu_gate_modified_backward", 2, grad, gate, up)
+        return d_gate, d_up
+
+    def _gate(self, name: str, count: int, *inputs: Array) -> list[Array]:
+        """`_in_chunks` for a kernel that also has a compiled form."""
+        size = inputs[0].size
+        if size < self._least_compiled_gate or size % MOST_LANES or not _float32_rows(*inputs):
+            return self._in_chunks(getattr(_elementwise, name), count, *inputs)
+        from headwise_numpy._compiled import gates, vectors
+
+        def kernel(*pieces: Array) -> None:
+            getattr(gates, name)(*(np.ascontiguousarray(piece).reshape(-1, vectors.LANES) for piece in pieces))
+
+        return self._in_chunks(kernel, count, *inputs)
+
+    def _in_chunks(self, kernel: Callable[..., None], count: int, *inputs: Array) -> list[Array]:
+        """Call `kernel(*inputs, *outputs)` on matching pieces of arrays of one shape, and return `count` outputs."""
+        outputs = [_buffers.empty(inputs[0].shape, inputs[0].dtype) for _ in range(count)]
+        if inputs[0].size <= _CHUNK:
+            kernel(*inputs, *outputs)
+        else:
+            flat = [array.reshape(-1) for array in (*inputs, *outputs)]
+            self.run_jobs(lambda at: kernel(*(a[at : at + _CHUNK] for a in flat)), range(0, inputs[0].size, _CHUNK))
+        return outputs
+
+
+def _float32_rows(*arrays: Array) -> bool:
+    """Whether compiled loops can read vectors along the last axis of each."""
+    return all(a.dtype == np.float32 and a.strides[-1] == 4 and a.flags.aligned for a in arrays)
