@@ -24,6 +24,7 @@ class AlwaysCompiled(NumpyBackend):
 
     dtypes = ("float32",)
     _least_fused_scores = _least_fused_queries = _least_compiled_gate = _least_compiled_tokens = 0
+    _least_compiled_weights = 0
 
 
 COMPILED, REFERENCE = AlwaysCompiled(), hw.get_backend("reference")
@@ -72,6 +73,25 @@ def test_attention_equals_the_formula(sizes, causal, window, padded, threads):
     with threadpool_limits(threads):
         for found, expected in zip(passes(COMPILED, np.float32), passes(REFERENCE, np.float64), strict=True):
             assert np.abs(found - expected).max() < 2e-5 * max(np.abs(expected).max(), 1)
+
+
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(
+    sizes=st.tuples(st.integers(1, 200), st.integers(2, 1536), st.integers(1, 15)),
+    layout=st.sampled_from(["rows", "columns", "part"]),
+)
+def test_a_product_is_right_and_does_not_depend_on_who_helps(sizes, layout):
+    rng, (rows, depth, vectors) = np.random.default_rng(sizes), sizes
+    x, matrix = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth + 1), (depth, 32 * vectors + 3)))
+    x, matrix = x[:, 1:], matrix[:, 3:]
+    matrix = {"rows": np.ascontiguousarray, "columns": np.asfortranarray, "part": np.asarray}[layout](matrix)
+    assert COMPILED._compiles_product(x, matrix)
+    with threadpool_limits(1):
+        alone = COMPILED.linear_backward(x, matrix)
+    assert relative_error(alone, x.astype(float) @ matrix) < 1e-5
+    with threadpool_limits(3), ThreadPoolExecutor(3) as callers:
+        for found in callers.map(lambda _: COMPILED.linear(x, matrix.T, None), range(6)):
+            np.testing.assert_array_equal(found, alone)
 
 
 def test_the_gate_is_accurate_over_the_whole_range():

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 
 from headwise.backend import Array, AttentionCall
-from headwise_numpy._compiled import gates, team, token
+from headwise_numpy._compiled import gates, norms, team, token
 from headwise_numpy._compiled.vectors import LANES
 from headwise_numpy._threads import Workers
 
@@ -36,7 +36,7 @@ class Step(ExitStack):
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
         y, inverse_std = np.empty(x.shape, np.float32), np.empty((1,) * x.ndim, np.float32)
-        token.rms_norm(x.ravel(), weight, eps, y.ravel(), inverse_std.ravel())
+        norms.rms_norm(x.ravel()[None], weight.ravel(), eps, y.reshape(1, -1), inverse_std.ravel())
         return y, inverse_std
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

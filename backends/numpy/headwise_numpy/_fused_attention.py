@@ -22,13 +22,13 @@ class FusedAttention(TiledBackend):
             return super().attention(call, keep)
         from headwise_numpy._compiled import attention as loops
 
-        batch, heads, query_count, width = call.q.shape
+        batch, heads, query_count, _ = call.q.shape
         # Tokens before heads in memory, so that merging the heads afterwards copies nothing.
         out = _buffers.empty((batch, query_count, heads, call.v.shape[3]), np.float32).swapaxes(1, 2)
         statistics, operands = np.empty((batch, heads, query_count, 2), np.float32), _operands(call)
 
         def work(panels: Array) -> None:
-            loops.forward(panels, *operands, out, statistics, *loops.forward_scratch(width, out.shape[3]))
+            loops.forward(panels, *operands, out, statistics)
 
         panels = _panels(call, loops.PANEL).reshape(-1, 3)
         self.run_jobs(work, np.array_split(panels, min(_JOBS_PER_WORKER * self.worker_count(), len(panels)))[::-1])
@@ -81,6 +81,7 @@ class FusedAttention(TiledBackend):
         only_values: bool = False,
     ) -> AttentionSignals:
         from headwise_numpy._compiled import attention as loops
+        from headwise_numpy._compiled.vectors import scratch
 
         # A job owns the sums of its key/value heads. Where those do not share out evenly, each is dealt into stripes.
         workers, (batch, kv_heads, key_count, width), value_width = self.worker_count(), call.k.shape, out.shape[3]
@@ -93,14 +94,14 @@ class FusedAttention(TiledBackend):
             (*_operands(call), out, statistics, _aligned(signal), epsilon, only_values),
         )
         d_k, d_v = (
-            [loops.scratch(batch * kv_heads * key_count, w).reshape(*call.k.shape[:3], -1) for _ in range(stripes)]
+            [scratch(batch * kv_heads * key_count, w).reshape(*call.k.shape[:3], -1) for _ in range(stripes)]
             for w in (width, value_width)
         )
 
         def work(job: tuple[Array, int]) -> None:
             part, stripe = job
-            own, scratch = part[:, stripe::stripes].reshape(-1, 3), loops.reverse_scratch(width, value_width)
-            loops.reverse(own, *operands, d_q, d_k[stripe], d_v[stripe], *scratch)
+            own = part[:, stripe::stripes].reshape(-1, 3)
+            loops.reverse(own, *operands, d_q, d_k[stripe], d_v[stripe])
 
         self.run_jobs(work, [(part, stripe) for part in parts for stripe in range(stripes)])
         return AttentionSignals(d_q, sum(d_k[1:], d_k[0])[..., :width], sum(d_v[1:], d_v[0])[..., :value_width])

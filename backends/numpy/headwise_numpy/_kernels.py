@@ -13,6 +13,7 @@ from headwise_numpy._threads import Workers
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 16  # elements of each array in one job: a handful of such chunks fit in a core's cache
+_MOST_DEPTH = 1536  # terms in each sum of a product: with more, BLAS is as fast as the compiled one
 _THREADED_ROWS = 128  # from here on a product is split among our own threads
 
 
@@ -31,7 +32,7 @@ _FORMULAS = _Formulas()
 class Kernels(FusedAttention, _Formulas):
     """Works in place, in pieces that fit the cache, and spreads the pieces over threads."""
 
-    _least_compiled_gate, _least_compiled_tokens = 1 << 19, 384
+    _least_compiled_gate, _least_compiled_tokens, _least_compiled_weights = 1 << 19, 384, 1 << 18
 
     def __init__(self) -> None:
         self._workers = Workers()
@@ -61,8 +62,15 @@ class Kernels(FusedAttention, _Formulas):
 
     def _product(self, x: Array, matrix: Array) -> Array:
         """BLAS's own threads spin for a while after a product, and would hold up ours in the next kernel."""
-        rows = x.reshape(-1, x.shape[-1])
-        if 1 < len(rows) < _THREADED_ROWS and matrix.flags.f_contiguous:
+        rows = _rows(x)
+        if self._compiles_product(rows, matrix):
+            from headwise_numpy._compiled import linear
+
+            y = _buffers.empty((len(rows), matrix.shape[1]), np.float32)
+            task = (np.ascontiguousarray(rows), matrix, y, linear.new_counters(matrix))
+            self._workers.lend(lambda: linear.take_part(*task, False))
+            linear.take_part(*task, True)
+        elif 1 < len(rows) < _THREADED_ROWS and matrix.flags.f_contiguous:
             # With few rows, packing the weight is most of the work, and BLAS does that twice as fast in this order.
             y = np.ascontiguousarray((matrix.T @ rows.T).T)
         elif len(rows) < _THREADED_ROWS or rows.size * matrix.shape[1] < 1 << 24:
@@ -76,9 +84,24 @@ class Kernels(FusedAttention, _Formulas):
             self.run_jobs(work, range(0, len(rows), step))
         return y.reshape(*x.shape[:-1], -1)
 
+    def _compiles_product(self, rows: Array, matrix: Array) -> bool:
+        return (
+            len(rows) >= self._least_compiled_tokens
+            and matrix.size >= self._least_compiled_weights
+            and len(matrix) == rows.shape[1] <= _MOST_DEPTH
+            and matrix.shape[1] % MOST_LANES == 0
+            and _float32_rows(rows, matrix.T if matrix.flags.f_contiguous else matrix)
+        )
+
     # Norms and RoPE
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:
+        if not center and bias is None and self._compiles_norm(x, weight):
+            from headwise_numpy._compiled.norms import rms_norm
+
+            y, inverse_std = _buffers.empty(x.shape, np.float32), np.empty((*x.shape[:-1], 1), np.float32)
+            rms_norm(_rows(x), weight, eps, _rows(y), inverse_std.ravel())
+            return y, inverse_std
         if center:
             x = x - x.mean(axis=-1, keepdims=True)
         inverse_std = (np.vecdot(x, x)[..., None] / x.shape[-1] + eps) ** -0.5
@@ -89,11 +112,22 @@ class Kernels(FusedAttention, _Formulas):
         return y, inverse_std
 
     def norm_modified_backward(self, grad: Array, weight: Array, inverse_std: Array, center: bool) -> Array:
+        by_row = inverse_std.shape[:-1] == grad.shape[:-1]
+        if not center and by_row and self._compiles_norm(grad, weight) and _float32_rows(inverse_std.ravel()):
+            from headwise_numpy._compiled.norms import rms_norm_modified_backward
+
+            d_x = _buffers.empty(grad.shape, np.float32)
+            rms_norm_modified_backward(_rows(grad), weight, inverse_std.ravel(), _rows(d_x))
+            return d_x
         d_x = np.multiply(grad, weight, out=_buffers.empty_like(grad))
         if center:
             d_x -= d_x.mean(axis=-1, keepdims=True)
         d_x *= inverse_std
         return d_x
+
+    def _compiles_norm(self, x: Array, weight: Array) -> bool:
+        large = x.size >= max(self._least_compiled_weights, self._least_compiled_tokens * x.shape[-1])
+        return large and x.flags.c_contiguous and weight.shape == x.shape[-1:] and _float32_rows(x, weight)
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
         out, pairs = _buffers.empty_like(x), cos.shape[-1]
@@ -153,6 +187,10 @@ class Kernels(FusedAttention, _Formulas):
             flat = [array.reshape(-1) for array in (*inputs, *outputs)]
             self.run_jobs(lambda at: kernel(*(a[at : at + _CHUNK] for a in flat)), range(0, inputs[0].size, _CHUNK))
         return outputs
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _float32_rows(*arrays: Array) -> bool:

@@ -46,6 +46,11 @@ class Workers:
         with self.alongside(drain, helpers, lambda: deque(queue, 0)):
             return drain()
 
+    def lend(self, task: Callable[[], None]) -> None:
+        """Start `task` on the other threads, and do not wait: it must be work that the caller can finish alone."""
+        for _ in range(self.count() - 1):
+            self._pool.submit(task)
+
     @contextmanager
     def alongside(self, task: Callable[[], None], helpers: int, dismiss: Callable[[], object]) -> Iterator[None]:
         """Run `task` on so many other threads during the block. `dismiss` must make it return soon."""

@@ -196,6 +196,8 @@ contract(activation("silu", (2, 3, 7), True))
 # The shapes of a real model, at which a backend may change to another kernel.
 against_reference(activation("silu", (1, 352, 1536), True, ".model_size"), ("float32",))
 against_reference(rope("model_size", (2, 2, 200, 64), "half", 32, per_sample=True), ("float32",))
+against_reference(linear("model_size", (2, 203, 576), 480), ("float32",))
+against_reference(norm("model_size", (2, 230, 576), False), ("float32",))
 
 for _index, _length in enumerate(LENGTHS):
     _odd = bool(_index % 2)

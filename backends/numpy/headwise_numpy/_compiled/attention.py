@@ -10,6 +10,7 @@ import numpy as np
 from numba import types
 
 from headwise.backend import Array
+from headwise_numpy._compiled import copies
 from headwise_numpy._compiled.product import product
 from headwise_numpy._compiled.vectors import (
     LANES,
@@ -20,6 +21,8 @@ from headwise_numpy._compiled.vectors import (
     full,
     helper,
     load,
+    multiply_add,
+    scratch,
     store,
     where_less,
 )
@@ -27,31 +30,9 @@ from headwise_numpy._compiled.vectors import (
 PANEL = 32  # queries
 _BLOCK = 144  # keys: their scores and their rows of k or v fit the first cache
 _LOWEST = float(np.finfo(np.float32).min)
+_TINY = 1e-30  # only a query that sees no key has a total, or an inverse of it, below this
 _IN, _OUT, _BOUNDS, _REAL = array(4), array(4, written=True), array(3, dtype="int64"), array(2, dtype="boolean")
 _SCRATCH = array(2, "C", written=True)
-
-
-def scratch(rows: int, width: int) -> Array:
-    """Zeros that start on a cache line, with `width` rounded up to whole vectors."""
-    size = rows * (width + -width % LANES)
-    memory = np.zeros(size + 16, np.float32)
-    return memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(rows, -1)
-
-
-def forward_scratch(width: int, value_width: int) -> tuple[Array, ...]:
-    return scratch(width, PANEL), scratch(value_width, PANEL), scratch(_BLOCK, PANEL), scratch(2, PANEL)
-
-
-def reverse_scratch(width: int, value_width: int) -> tuple[Array, ...]:
-    by_lane = (scratch(rows, PANEL) for rows in (width, value_width, width, _BLOCK, _BLOCK, 2))
-    return scratch(PANEL, width), scratch(PANEL, value_width), *by_lane
-
-
-@compiled(array(2), types.float32, array(2, written=True))
-def _copy(source: Array, factor: float, target: Array) -> None:
-    for i in range(source.shape[0]):
-        for j in range(source.shape[1]):
-            target[i, j] = source[i, j] * factor
 
 
 @helper
@@ -96,7 +77,7 @@ def _softmax_step(scores: Array, count: int, running: Array, sums: Array) -> Non
             store(sums, d, at, load(sums, d, at) * fading)
 
 
-@compiled(array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _OUT, _OUT, *[_SCRATCH] * 4)
+@compiled(array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _OUT, _OUT)
 def forward(
     panels: Array,
     q: Array,
@@ -107,16 +88,15 @@ def forward(
     real: Array,
     out: Array,
     statistics: Array,
-    q_lanes: Array,
-    sums: Array,
-    scores: Array,
-    running: Array,
 ) -> None:
     """Each of `panels` is a sample, a head and a first query. `statistics` gets each query's peak and 1 / total."""
+    q_rows, q_lanes = scratch(PANEL, q.shape[3]), scratch(q.shape[3], PANEL)
+    sums, scores, running = scratch(v.shape[3], PANEL), scratch(_BLOCK, PANEL), scratch(2, PANEL)
     for p in range(len(panels)):
         n, h, first = panels[p, 0], panels[p, 1], panels[p, 2]
         kv, seen = h // (q.shape[1] // k.shape[1]), bounds[n, first : first + PANEL]
-        _copy(q[n, h, first : first + PANEL], scale, q_lanes.T)
+        copies.scale(q[n, h, first : first + PANEL], scale, q_rows)
+        copies.transpose(q_rows[:, : len(q_lanes)], q_lanes)
         for at in range(0, PANEL, LANES):
             store(running, 0, at, full(_LOWEST))
             store(running, 1, at, full(0))
@@ -129,12 +109,14 @@ def forward(
             _hide(scores, seen, real[n], start, stop)
             _softmax_step(scores, stop - start, running, sums)
             product(v[n, kv, start:stop].T, scores[: stop - start], sums, True)
-        for i in range(len(seen)):
-            blind = running[1, i] == 0
-            inverse = np.float32(0 if blind else 1 / running[1, i])
-            statistics[n, h, first + i, 0], statistics[n, h, first + i, 1] = running[0, i], inverse
+        for at in range(0, PANEL, LANES):
+            total = load(running, 1, at)
+            inverse = where_less(total, _TINY, 0, 1 / total)
+            store(running, 1, at, inverse)
             for d in range(len(sums)):
-                out[n, h, first + i, d] = np.float32(0) if blind else sums[d, i] * inverse
+                store(sums, d, at, where_less(total, _TINY, 0, load(sums, d, at) * inverse))
+        copies.transpose(running[:, : len(seen)], statistics[n, h, first:])
+        copies.transpose(sums[:, : len(seen)], out[n, h, first:])
 
 
 @compiled(_SCRATCH, _SCRATCH, types.intp, _SCRATCH, types.float32)
@@ -155,7 +137,7 @@ def _softmax_reverse(scores: Array, d_scores: Array, count: int, by_query: Array
 
 @compiled(
     *[array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _IN, _IN, _IN, types.float32],
-    *[types.boolean, _OUT, *[array(4, "C", written=True)] * 2, *[_SCRATCH] * 8],
+    *[types.boolean, _OUT, *[array(4, "C", written=True)] * 2],
 )
 def reverse(
     panels: Array,
@@ -173,29 +155,30 @@ def reverse(
     d_q: Array,
     d_k: Array,
     d_v: Array,
-    q_rows: Array,
-    signal_rows: Array,
-    q_lanes: Array,
-    signal_lanes: Array,
-    d_q_lanes: Array,
-    scores: Array,
-    d_scores: Array,
-    by_query: Array,
 ) -> None:
     """Set `d_q`, and add to `d_k` and `d_v`, which are padded to whole vectors. `epsilon` asks for the exact rule."""
+    width, value_width = q.shape[3], v.shape[3]
+    q_rows, q_lanes, d_q_lanes = scratch(PANEL, width), scratch(width, PANEL), scratch(width, PANEL)
+    signal_rows, signal_lanes = scratch(PANEL, value_width), scratch(value_width, PANEL)
+    out_lanes, by_query = scratch(value_width, PANEL), scratch(2, PANEL)
+    scores, d_scores = scratch(_BLOCK, PANEL), scratch(_BLOCK, PANEL)
     for p in range(len(panels)):
         n, h, first = panels[p, 0], panels[p, 1], panels[p, 2]
         kv, seen = h // (q.shape[1] // k.shape[1]), bounds[n, first : first + PANEL]
         count = len(seen)
-        _copy(q[n, h, first : first + PANEL], scale, q_rows)
-        _copy(q[n, h, first : first + PANEL], scale, q_lanes.T)
-        for i in range(count):  # weights stay unnormalised, and the signal is divided by their total
-            inverse, along = statistics[n, h, first + i, 1], 0.0
+        copies.scale(q[n, h, first : first + PANEL], scale, q_rows)
+        copies.transpose(q_rows[:, : len(q_lanes)], q_lanes)
+        copies.transpose(statistics[n, h, first : first + PANEL], by_query)
+        copies.transpose(signal[n, h, first : first + PANEL], signal_lanes)
+        copies.transpose(out[n, h, first : first + PANEL], out_lanes)
+        for at in range(0, PANEL, LANES):  # weights stay unnormalised, and the signal is divided by their total
+            inverse, along = load(by_query, 1, at), full(0)
             for d in range(len(signal_lanes)):
-                share = np.float32(0) if inverse == 0 else signal[n, h, first + i, d] * inverse
-                signal_rows[i, d] = signal_lanes[d, i] = share
-                along += share * out[n, h, first + i, d]
-            by_query[0, i], by_query[1, i] = statistics[n, h, first + i, 0], along
+                share = where_less(inverse, _TINY, 0, load(signal_lanes, d, at) * inverse)
+                store(signal_lanes, d, at, share)
+                along = multiply_add(share, load(out_lanes, d, at), along)
+            store(by_query, 1, at, along)
+        copies.transpose(signal_lanes, signal_rows)
         for d in range(len(d_q_lanes)):
             for at in range(0, PANEL, LANES):
                 store(d_q_lanes, d, at, full(0))
@@ -212,4 +195,5 @@ def reverse(
             if not only_values:
                 product(d_scores[:size, :count], q_rows, d_k[n, kv, start:stop], True)
                 product(keys.T, d_scores[:size], d_q_lanes, True)
-        _copy(d_q_lanes.T[:count], scale, d_q[n, h, first : first + PANEL])
+        copies.scale(d_q_lanes, scale, d_q_lanes)
+        copies.transpose(d_q_lanes[:, :count], d_q[n, h, first:])

@@ -12,16 +12,15 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from headwise.backend import Array
+from headwise_numpy._compiled.atomics import COUNTERS, add, exchange, read
 from headwise_numpy._compiled.vectors import array, compiled, intrinsic
 
 # Places on the board. The counters have a cache line each.
 _UNCLAIMED, _FINISHED, _DISMISSED, _FRONT, _POSTED, _SINK = range(0, 48, 8)
 _MATRIX, _VECTOR, _OUT, _ROWS, _COLUMNS, _STEP, _PIECES, _BOARD_SIZE = range(48, 56)
 _PIECE, _GLANCE, _MOST_AHEAD, _LINE = 1 << 15, 1 << 14, 1 << 21, 16  # in weights
-_BOARD = array(1, "C", "int64", written=True)
 
 
 def new_board() -> Array:
@@ -46,33 +45,6 @@ def _enter(rows: Array, index: int, matrix: Array) -> None:
     rows[index, 0], rows[index, 1], rows[index, 2] = matrix.ctypes.data, start, start + matrix.size
 
 
-def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    board = context.make_array(signature.args[0])(context, builder, values[0])
-    return cgutils.get_item_pointer(context, builder, signature.args[0], board, values[1:2])
-
-
-def _atomic(operation: str) -> Any:
-    @intrinsic
-    def change(_: Any, board: Any, place: Any, number: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.atomic_rmw(operation, _place(context, builder, signature, values), values[2], "seq_cst")
-
-        return types.int64(board, types.intp, types.int64), generate
-
-    return change
-
-
-_add, _exchange = _atomic("add"), _atomic("xchg")  # each returns the old value
-
-
-@intrinsic
-def _read(_: Any, board: Any, place: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(_place(context, builder, signature, values), "acquire", 8, typ=ir.IntType(64))
-
-    return types.int64(board, types.intp), generate
-
-
 @intrinsic
 def _floats_at(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -81,21 +53,21 @@ def _floats_at(_: Any, address: Any) -> Any:
     return types.CPointer(types.float32)(types.int64), generate
 
 
-@compiled(_BOARD, types.boolean, fastmath={"reassoc", "contract"})
+@compiled(COUNTERS, types.boolean, fastmath={"reassoc", "contract"})
 def _work(board: Array, helping: bool) -> None:
     """Take pieces of the posted product until none is left. The posting stands until every piece is finished.
 
     Helpers take them from the front, which they have read ahead, and the caller from the back.
     """
     taken = 0
-    while _read(board, _UNCLAIMED) > 0:
-        if _add(board, _UNCLAIMED, -1) <= 0:
+    while read(board, _UNCLAIMED) > 0:
+        if add(board, _UNCLAIMED, -1) <= 0:
             return
         taken += 1
         rows, columns = board[_ROWS], board[_COLUMNS]
         matrix = numba.carray(_floats_at(board[_MATRIX]), (rows, columns))
         x, out = numba.carray(_floats_at(board[_VECTOR]), columns), numba.carray(_floats_at(board[_OUT]), rows)
-        first = (_add(board, _FRONT, 1) if helping else board[_PIECES] - taken) * board[_STEP]
+        first = (add(board, _FRONT, 1) if helping else board[_PIECES] - taken) * board[_STEP]
         last = min(first + board[_STEP], rows) - 1
         gap = (last - first) // 4 + 1  # four streams keep more reads in flight than one
         for r0 in range(first, first + gap):
@@ -105,21 +77,21 @@ def _work(board: Array, helping: bool) -> None:
             for j in range(columns):
                 s0, s1, s2, s3 = s0 + w0[j] * x[j], s1 + w1[j] * x[j], s2 + w2[j] * x[j], s3 + w3[j] * x[j]
             out[r0], out[r1], out[r2], out[r3] = s0, s1, s2, s3
-        _add(board, _FINISHED, 1)
+        add(board, _FINISHED, 1)
 
 
-@compiled(_BOARD, array(2, "C", "int64"), types.intp, types.intp, fastmath={"reassoc"})
+@compiled(COUNTERS, array(2, "C", "int64"), types.intp, types.intp, fastmath={"reassoc"})
 def assist(board: Array, expected: Array, rank: int, helpers: int) -> None:
     """Work on whatever is posted, until dismissed. The matrices in `expected` must stay alive till then.
 
     It reads ahead with real loads, since a processor drops most prefetch hints that come in a burst.
     """
     place = at = 0  # the next piece to read is in this matrix, and starts at this weight of the whole sequence
-    while not _read(board, _DISMISSED):
-        if _read(board, _UNCLAIMED) > 0:
+    while not read(board, _DISMISSED):
+        if read(board, _UNCLAIMED) > 0:
             _work(board, True)
             continue
-        coming = _read(board, _POSTED)
+        coming = read(board, _POSTED)
         if place < coming < len(expected):
             place, at = coming, expected[coming, 1] + rank * _GLANCE
         if not coming <= place < len(expected) or at - expected[coming, 1] > _MOST_AHEAD:
@@ -136,7 +108,7 @@ def assist(board: Array, expected: Array, rank: int, helpers: int) -> None:
         at += helpers * _GLANCE
 
 
-@compiled(_BOARD, array(2, "C"), array(1, "C"), array(1, "C", written=True))
+@compiled(COUNTERS, array(2, "C"), array(1, "C"), array(1, "C", written=True))
 def multiply(board: Array, matrix: Array, x: Array, out: Array) -> None:
     """Set `out` to `matrix x`. The answer does not depend on who helps, and nobody has to."""
     board[_MATRIX], board[_VECTOR], board[_OUT] = matrix.ctypes.data, x.ctypes.data, out.ctypes.data
@@ -144,8 +116,8 @@ def multiply(board: Array, matrix: Array, x: Array, out: Array) -> None:
     board[_STEP] = 4 * max(_PIECE // 4 // len(x), 1)
     board[_PIECES] = pieces = -(-len(out) // board[_STEP])
     board[_FINISHED] = board[_FRONT] = 0
-    _exchange(board, _UNCLAIMED, pieces)
-    _add(board, _POSTED, 1)
+    exchange(board, _UNCLAIMED, pieces)
+    add(board, _POSTED, 1)
     _work(board, False)
-    while _read(board, _FINISHED) < pieces:
+    while read(board, _FINISHED) < pieces:
         pass

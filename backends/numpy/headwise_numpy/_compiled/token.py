@@ -8,18 +8,6 @@ from numba import types
 from headwise.backend import Array
 from headwise_numpy._compiled.vectors import array, compiled
 
-_SUMS = {"reassoc", "contract"}
-
-
-@compiled(array(1, "C"), array(1), types.float64, array(1, "C", written=True), array(1, written=True), fastmath=_SUMS)
-def rms_norm(x: Array, weight: Array, eps: float, out: Array, inverse_std: Array) -> None:
-    squares = np.float32(0)
-    for j in range(len(x)):
-        squares += x[j] * x[j]
-    inverse_std[0] = factor = np.float32((squares / len(x) + eps) ** -0.5)
-    for j in range(len(x)):
-        out[j] = x[j] * factor * weight[j]
-
 
 @compiled(array(4), array(2), array(2), types.boolean, array(4, "C", written=True))
 def rope(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
@@ -35,7 +23,7 @@ def rope(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> Non
             turned[j] = row[j]
 
 
-@compiled(array(4), array(4), array(4), types.float32, array(4, "C", written=True), fastmath=_SUMS)
+@compiled(array(4), array(4), array(4), types.float32, array(4, "C", written=True), fastmath={"reassoc", "contract"})
 def attention(q: Array, k: Array, v: Array, scale: float, out: Array) -> None:
     """`q` is (1, H, 1, D), and sees every key."""
     group, scores = q.shape[1] // k.shape[1], np.empty(k.shape[2], np.float32)

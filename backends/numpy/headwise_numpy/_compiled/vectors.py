@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
+from headwise.backend import Array
 from headwise_numpy._compiled import MOST_LANES
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -55,6 +57,14 @@ def compiled(*arguments: Any, **options: Any) -> Callable[[Callable[..., None]],
 def helper(function: _F) -> _F:
     """A function that only compiled code calls."""
     return cast(_F, extending.register_jitable(error_model="numpy")(function))
+
+
+@helper
+def scratch(rows: int, width: int) -> Array:
+    """Zeros that start on a cache line, with `width` rounded up to whole vectors."""
+    size = rows * (width + -width % LANES)
+    memory = np.zeros(size + 16, np.float32)
+    return memory[-np.intp(memory.ctypes.data) % 64 // 4 :][:size].reshape(rows, -1)
 
 
 def _filled(builder: Any, number: Any) -> Any:
@@ -126,10 +136,16 @@ def _as_exponent(_: Any, a: Any) -> Any:
     return _lanewise(emit, a)
 
 
+def address(context: Any, builder: Any, kind: Any, matrix: Any, index: Any, target: Any) -> Any:
+    """For intrinsics: where `matrix[index]` lies, as a pointer to `target`."""
+    element = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, matrix), index
+    )
+    return builder.bitcast(element, target.as_pointer())
+
+
 def _address(context: Any, builder: Any, signature: Any, values: Any, target: Any) -> Any:
-    matrix = context.make_array(signature.args[0])(context, builder, values[0])
-    address = cgutils.get_item_pointer(context, builder, signature.args[0], matrix, values[1:3])
-    return builder.bitcast(address, target.as_pointer())
+    return address(context, builder, signature.args[0], values[0], values[1:3], target)
 
 
 @intrinsic

@@ -1,0 +1,117 @@
+"""Many rows times a weight matrix, by threads that take the work as they come.
+
+A thread packs a block of columns into its cache, and runs the rows past it. When no block is left to start, it joins
+one that is under way. So a weight is seldom packed twice, and nobody waits for a core that is slow or late.
+"""
+
+import threading
+
+import numpy as np
+from numba import types
+
+from headwise.backend import Array
+from headwise_numpy._compiled.atomics import COUNTERS, add, read
+from headwise_numpy._compiled.copies import transpose
+from headwise_numpy._compiled.vectors import (
+    LANES,
+    array,
+    compiled,
+    full,
+    helper,
+    load,
+    multiply_add,
+    scratch,
+    spread,
+    store,
+)
+
+_PACKED, _WIDEST = 1 << 17, 192  # the most weights and columns of a block, which is to stay in the second cache
+_TURN, _LEAST_JOINED = 12, 48  # rows: those taken at once, and the fewest that repay packing a block again
+_STARTED, _FINISHED, _TAKEN, _LINE = 0, 8, 16, 8  # places of counters, each on its own cache line
+_IN, _OUT = array(2, "C"), array(2, "C", written=True)
+_own = threading.local()
+
+
+def new_counters(matrix: Array) -> Array:
+    return np.zeros(_TAKEN + _LINE * _blocks(matrix)[0], np.int64)
+
+
+def take_part(x: Array, matrix: Array, out: Array, counters: Array, wait: bool) -> None:
+    """Work on `out = x matrix` until nothing is left to take. With `wait`, return only when all of `out` is set.
+
+    `matrix` has at most `_PACKED / LANES` rows, whole vectors of columns, and one contiguous axis.
+    """
+    if not hasattr(_own, "packed"):
+        _own.packed = scratch(_PACKED // LANES, LANES)
+    _take_part(x, matrix, out, counters, wait, _own.packed)
+
+
+@helper
+def _blocks(matrix: Array) -> tuple[int, int]:
+    """How many there are, and their width."""
+    width = min(_PACKED // len(matrix), _WIDEST) // LANES * LANES
+    return -(-matrix.shape[1] // width), width
+
+
+@compiled(array(2), _OUT)
+def _pack(block: Array, packed: Array) -> None:
+    """Lay the block's strips of LANES columns one after another."""
+    depth = len(block)
+    if block.strides[1] == 4:
+        for k in range(depth):
+            for strip in range(block.shape[1] // LANES):
+                store(packed, strip * depth + k, 0, load(block, k, strip * LANES))
+        return
+    for strip in range(block.shape[1] // LANES):
+        transpose(block[:, strip * LANES : (strip + 1) * LANES].T, packed[strip * depth :])
+
+
+@compiled(_IN, _IN, _OUT, *[types.intp] * 3)
+def _six_rows(x: Array, packed: Array, out: Array, r0: int, start: int, stop: int) -> None:
+    """Past the end, the last row is worked out again."""
+    depth, last = x.shape[1], len(x) - 1
+    r1, r2, r3, r4, r5 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last), min(r0 + 4, last), min(r0 + 5, last)
+    for at in range(start, stop, LANES):
+        first = (at - start) // LANES * depth
+        s0 = s1 = s2 = s3 = s4 = s5 = full(0)
+        for k in range(depth):
+            row = load(packed, first + k, 0)
+            s0, s1 = multiply_add(spread(x, r0, k), row, s0), multiply_add(spread(x, r1, k), row, s1)
+            s2, s3 = multiply_add(spread(x, r2, k), row, s2), multiply_add(spread(x, r3, k), row, s3)
+            s4, s5 = multiply_add(spread(x, r4, k), row, s4), multiply_add(spread(x, r5, k), row, s5)
+        store(out, r0, at, s0)
+        store(out, r1, at, s1)
+        store(out, r2, at, s2)
+        store(out, r3, at, s3)
+        store(out, r4, at, s4)
+        store(out, r5, at, s5)
+
+
+@compiled(_IN, array(2), _OUT, COUNTERS, _OUT, types.intp)
+def _work_on(x: Array, matrix: Array, out: Array, counters: Array, packed: Array, block: int) -> None:
+    width = _blocks(matrix)[1]
+    start, stop = block * width, min(block * width + width, matrix.shape[1])
+    _pack(matrix[:, start:stop], packed)
+    while True:
+        first = add(counters, _TAKEN + _LINE * block, _TURN)
+        if first >= len(x):
+            return
+        end = min(first + _TURN, len(x))
+        for row in range(first, end, 6):
+            _six_rows(x, packed, out, row, start, stop)
+        add(counters, _FINISHED, end - first)
+
+
+@compiled(_IN, array(2), _OUT, COUNTERS, types.boolean, _OUT)
+def _take_part(x: Array, matrix: Array, out: Array, counters: Array, wait: bool, packed: Array) -> None:
+    blocks = _blocks(matrix)[0]
+    while True:
+        block = add(counters, _STARTED, 1)
+        if block >= blocks:
+            break
+        _work_on(x, matrix, out, counters, packed, block)
+    for block in range(blocks - 1, -1, -1):
+        if len(x) - read(counters, _TAKEN + _LINE * block) >= _LEAST_JOINED:
+            _work_on(x, matrix, out, counters, packed, block)
+    while wait and read(counters, _FINISHED) < blocks * len(x):
+        pass
