@@ -27,6 +27,7 @@ from headwise_numpy._compiled.vectors import (
 
 _PACKED, _WIDEST = 1 << 17, 192  # the most weights and columns of a block, which is to stay in the second cache
 _TURN, _LEAST_JOINED = 12, 48  # rows: those taken at once, and the fewest that repay packing a block again
+_GATHERED = 16  # rows of a matrix that are read side by side, to keep many loads in flight
 _STARTED, _FINISHED, _TAKEN, _LINE = 0, 8, 16, 8  # places of counters, each on its own cache line
 _IN, _OUT = array(2, "C"), array(2, "C", written=True)
 _own = threading.local()
@@ -58,9 +59,10 @@ def _pack(block: Array, packed: Array) -> None:
     """Lay the block's strips of LANES columns one after another."""
     depth = len(block)
     if block.strides[1] == 4:
-        for k in range(depth):
+        for first in range(0, depth, _GATHERED):
             for strip in range(block.shape[1] // LANES):
-                store(packed, strip * depth + k, 0, load(block, k, strip * LANES))
+                for k in range(first, min(first + _GATHERED, depth)):
+                    store(packed, strip * depth + k, 0, load(block, k, strip * LANES))
         return
     for strip in range(block.shape[1] // LANES):
         transpose(block[:, strip * LANES : (strip + 1) * LANES].T, packed[strip * depth :])
