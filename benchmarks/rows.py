@@ -82,7 +82,7 @@ def _share(work: str, ceiling: str, amounts: tuple[float, float], unit: str, res
 
 
 def explain(lxt: Callable[[], str]) -> Iterator[Row]:
-    for length, goal, rounds in ((512, 1.25, 11), (2048, 1.3, 3)):
+    for length, goal, rounds in ((512, 1.25, 21), (2048, 1.3, 3)):
         peers = {"LXT": Contender("models.explain_lxt", (length,), lxt())}
         work = f"explain {length:,} tokens"
         row, results, peer = _race(work, _ours("models.explain", length), peers, {"best": goal}, rounds)
@@ -114,7 +114,7 @@ def generate() -> Iterator[Row]:
 
 def attention() -> Iterator[Row]:
     ours, peers = _ours("kernels.attention", "both ways"), {"SDPA": Contender("kernels.attention_sdpa")}
-    yield _race("causal attention both ways, 8 x 2,048 x 64", ours, peers, {"numpy": 0.75, "torch": 0.95}, 15, 3)[0]
+    yield _race("causal attention both ways, 8 x 2,048 x 64", ours, peers, {"numpy": 0.75, "torch": 0.95}, 41, 3)[0]
     parts = {
         f"{d} {part}": Contender("kernels.attention", (d, part)) for d in DEVICES for part in ("backward", "relevance")
     }

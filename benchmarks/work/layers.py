@@ -1,5 +1,6 @@
 """All three passes of one layer of width 512, with 8 heads of 64."""
 
+import ctypes
 import os
 from typing import Any
 
@@ -18,6 +19,7 @@ def three_passes(device: str, name: str, batch: int, length: int) -> Work:
     # Otherwise torch faults in every array above 32 MB in small pages, which is a step in cost and not a growth.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     import headwise as hw
+    from headwise_numpy import _buffers
 
     sizes, options = LAYERS[name]
     layer = getattr(hw, name)(*sizes, **options, seed=0, device=device)
@@ -28,6 +30,10 @@ def three_passes(device: str, name: str, batch: int, length: int) -> Work:
         layer.propagate_relevance(y)
 
     passes(hw.asarray(normal(1, 384, 512), device=device))  # long enough to load compiled loops
+    # What that left behind would be freed or reused, and hide a fifth of the memory of a short call.
+    passes(hw.asarray(normal(1, 64, 512), device=device))
+    _buffers._idle.clear()
+    ctypes.CDLL(None).malloc_trim(0)
     x = hw.asarray(normal(batch, length, 512), device=device)
     return lambda: passes(x)
 
