@@ -15,7 +15,8 @@ from benchmarks.contest import ROOT
 from benchmarks.work.models import MODEL
 
 _LXT_PACKAGES = (["torch==2.13.0"], ["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"])
-_GROUPS = ("explain", "command", "generate", "attention", "window", "latent", "delta", "growth", "long")
+_AGAINST_LXT = ("explain", "memory", "command")
+_GROUPS = (*_AGAINST_LXT, "generate", "attention", "window", "latent", "delta", "growth", "long")
 
 
 @cache
@@ -49,7 +50,7 @@ def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
     measured = []
     for name in groups or _GROUPS:
         group: Callable[..., Iterator[rows.Row]] = getattr(rows, name)
-        for row in group(partial(_lxt_environment, lxt_python)) if name in ("explain", "command") else group():
+        for row in group(partial(_lxt_environment, lxt_python)) if name in _AGAINST_LXT else group():
             measured.append(row)
             click.echo(report.line(row))
     (output / "results.json").write_text(json.dumps({"machine": report.machine(), "rows": list(map(asdict, measured))}))

@@ -1,6 +1,7 @@
 """Runs contenders in turn, each in a process of its own, so that noise falls on all alike and no state is shared."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,11 +21,12 @@ _SETTLE_SECONDS = 0.15  # the last contender's threads spin for a while after it
 
 @dataclass(frozen=True)
 class Contender:
-    """`function` of the package `work`, with its arguments, and the interpreter that runs it."""
+    """`function` of the package `work`, with its arguments, and the interpreter and extra variables to run it."""
 
     function: str
     arguments: tuple[Any, ...] = ()
     python: str = sys.executable
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -57,7 +59,13 @@ class _Process:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._child: Any = stack.enter_context(
             subprocess.Popen(
-                command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, text=True
+                command,
+                cwd=ROOT,
+                env={**os.environ, **contender.environment},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                text=True,
             )
         )
         self.result = Result(**self._reply())

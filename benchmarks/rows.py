@@ -1,7 +1,7 @@
 """What is compared with what, and the targets."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.contest import Contender, Result, contest
@@ -59,7 +59,7 @@ def _race(
     targets: dict[str, float],
     rounds: int,
     calls: int = 1,
-) -> tuple[Row, dict[str, Result], Result]:
+) -> tuple[Row, dict[str, Result]]:
     """Us against the fastest of the peer's settings."""
     results = contest(ours | peers, rounds, calls)
     best = min(peers, key=lambda name: results[name].median)
@@ -68,7 +68,7 @@ def _race(
         {d: _time(results[d]) for d in DEVICES},
         {d: results[best].median / results[d].median for d in DEVICES},
     )
-    return Row(work, f"{best}: {_time(results[best])}", figures, ratios, targets), results, results[best]
+    return Row(work, f"{best}: {_time(results[best])}", figures, ratios, targets), results
 
 
 def _share(work: str, ceiling: str, amounts: tuple[float, float], unit: str, results: dict[str, Result]) -> Row:
@@ -85,17 +85,25 @@ def explain(lxt: Callable[[], str]) -> Iterator[Row]:
     for length, goal, rounds in ((512, 1.25, 21), (2048, 1.3, 3)):
         peers = {"LXT": Contender("models.explain_lxt", (length,), lxt())}
         work = f"explain {length:,} tokens"
-        row, results, peer = _race(work, _ours("models.explain", length), peers, {"best": goal}, rounds)
+        row, results = _race(work, _ours("models.explain", length), peers, {"best": goal}, rounds)
         yield row
         flops = (ceilings.PRODUCT_FLOPS, models.explain_flops(length))
         yield _share(f"{work}, of the product ceiling", "ceilings.matrix_product", flops, "GFLOP/s", results)
-    recomputed = contest(_ours("models.explain", length, True), 0)
-    _check("recompute", recomputed, peer)
-    for name, found, goal in (("", results, 1 / 2), (", recompute", recomputed, 1 / 8)):
+
+
+def memory(lxt: Callable[[], str]) -> Iterator[Row]:
+    """Each with glibc made to give back what is freed. Otherwise holes in the heap add up to 1.6 GB to LXT's figure."""
+
+    def first_call(contender: Contender) -> Result:
+        return contest({"": replace(contender, environment={"MALLOC_MMAP_THRESHOLD_": "131072"})}, 0)[""]
+
+    peer = first_call(Contender("models.explain_lxt", (2048,), lxt()))
+    for recompute, goal in ((False, 1 / 2), (True, 1 / 8)):
+        work = "memory added at 2,048 tokens" + ", recompute" * recompute
+        found = {d: first_call(contender) for d, contender in _ours("models.explain", 2048, recompute).items()}
+        _check(work, found, peer)
         sizes, ratios = {d: _size(found[d].added) for d in DEVICES}, {d: found[d].added / peer.added for d in DEVICES}
-        yield Row(
-            f"memory added at 2,048 tokens{name}", f"LXT: {_size(peer.added)}", sizes, ratios, {"best": goal}, True
-        )
+        yield Row(work, f"LXT: {_size(peer.added)}", sizes, ratios, {"best": goal}, True)
 
 
 def command(lxt: Callable[[], str]) -> Iterator[Row]:
@@ -106,7 +114,7 @@ def command(lxt: Callable[[], str]) -> Iterator[Row]:
 def generate() -> Iterator[Row]:
     names = {False: "transformers", True: "transformers, compiled"}
     peers = {name: Contender("models.generate_transformers", (compiled,)) for compiled, name in names.items()}
-    row, results, _ = _race("generate 64 tokens after 32", _ours("models.generate"), peers, {"best": 2}, 5)
+    row, results = _race("generate 64 tokens after 32", _ours("models.generate"), peers, {"best": 2}, 5)
     yield row
     streamed = (ceilings.STREAMED_BYTES, 64 * models.WEIGHT_BYTES)
     yield _share("generate, of the bandwidth ceiling", "ceilings.bandwidth", streamed, "GB/s", results)
