@@ -114,10 +114,10 @@ def score_mask(mask: object, backend: Backend, scores: Sequence[int]) -> Array:
 @lru_cache(1024)  # a decoding step asks the same few questions hundreds of times
 def has_shape(name: str, found: tuple[int, ...], *expected: int | str) -> None:
     """In `expected`, a name stands for any positive size, and a leading "..." for any number of axes."""
-    fits = len(found) >= len(expected) - 1 if expected[:1] == ("...",) else len(found) == len(expected)
-    for axis, size in enumerate(expected, -len(expected)):  # a plain loop, since a decoding step calls this often
-        fits = fits and (not isinstance(size, int) or size == found[axis])
-    if not fits:
+    open_ended = expected[:1] == ("...",)
+    sizes = expected[1:] if open_ended else expected
+    rank_fits = len(found) >= len(sizes) if open_ended else len(found) == len(sizes)
+    if not rank_fits or any(isinstance(e, int) and e != f for e, f in zip(sizes[::-1], found[::-1], strict=False)):
         raise ShapeError(f"{name} must have shape ({', '.join(map(str, expected))}), got {tuple(found)}")
     if 0 in found:
         raise ShapeError(f"{name} must not be empty, got shape {tuple(found)}")
