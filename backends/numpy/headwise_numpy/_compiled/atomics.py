@@ -4,16 +4,14 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from headwise_numpy._compiled.vectors import array, intrinsic
+from headwise_numpy._compiled.vectors import address, array, intrinsic
 
 COUNTERS = array(1, "C", "int64", written=True)
 
 
 def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    counters = context.make_array(signature.args[0])(context, builder, values[0])
-    return cgutils.get_item_pointer(context, builder, signature.args[0], counters, values[1:2])
+    return address(context, builder, signature.args[0], values[0], values[1:2], ir.IntType(64))
 
 
 def _atomic(operation: str) -> Any:

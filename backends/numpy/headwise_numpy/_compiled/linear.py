@@ -12,21 +12,11 @@ from numba import types
 from headwise.backend import Array
 from headwise_numpy._compiled.atomics import COUNTERS, add, read
 from headwise_numpy._compiled.copies import transpose
-from headwise_numpy._compiled.vectors import (
-    LANES,
-    array,
-    compiled,
-    full,
-    helper,
-    load,
-    multiply_add,
-    scratch,
-    spread,
-    store,
-)
+from headwise_numpy._compiled.product import TILE_ROWS, tile
+from headwise_numpy._compiled.vectors import LANES, array, compiled, helper, load, scratch, store
 
 _PACKED, _WIDEST = 1 << 17, 192  # the most weights and columns of a block, which is to stay in the second cache
-_TURN, _LEAST_JOINED = 12, 48  # rows: those taken at once, and the fewest that repay packing a block again
+_TURN, _LEAST_JOINED = 2 * TILE_ROWS, 48  # rows: those taken at once, and the fewest that repay packing a block again
 _GATHERED = 16  # rows of a matrix that are read side by side, to keep many loads in flight
 _STARTED, _FINISHED, _TAKEN, _LINE = 0, 8, 16, 8  # places of counters, each on its own cache line
 _IN, _OUT = array(2, "C"), array(2, "C", written=True)
@@ -68,27 +58,6 @@ def _pack(block: Array, packed: Array) -> None:
         transpose(block[:, strip * LANES : (strip + 1) * LANES].T, packed[strip * depth :])
 
 
-@compiled(_IN, _IN, _OUT, *[types.intp] * 3)
-def _six_rows(x: Array, packed: Array, out: Array, r0: int, start: int, stop: int) -> None:
-    """Past the end, the last row is worked out again."""
-    depth, last = x.shape[1], len(x) - 1
-    r1, r2, r3, r4, r5 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last), min(r0 + 4, last), min(r0 + 5, last)
-    for at in range(start, stop, LANES):
-        first = (at - start) // LANES * depth
-        s0 = s1 = s2 = s3 = s4 = s5 = full(0)
-        for k in range(depth):
-            row = load(packed, first + k, 0)
-            s0, s1 = multiply_add(spread(x, r0, k), row, s0), multiply_add(spread(x, r1, k), row, s1)
-            s2, s3 = multiply_add(spread(x, r2, k), row, s2), multiply_add(spread(x, r3, k), row, s3)
-            s4, s5 = multiply_add(spread(x, r4, k), row, s4), multiply_add(spread(x, r5, k), row, s5)
-        store(out, r0, at, s0)
-        store(out, r1, at, s1)
-        store(out, r2, at, s2)
-        store(out, r3, at, s3)
-        store(out, r4, at, s4)
-        store(out, r5, at, s5)
-
-
 @compiled(_IN, array(2), _OUT, COUNTERS, _OUT, types.intp)
 def _work_on(x: Array, matrix: Array, out: Array, counters: Array, packed: Array, block: int) -> None:
     width = _blocks(matrix)[1]
@@ -99,8 +68,9 @@ def _work_on(x: Array, matrix: Array, out: Array, counters: Array, packed: Array
         if first >= len(x):
             return
         end = min(first + _TURN, len(x))
-        for row in range(first, end, 6):
-            _six_rows(x, packed, out, row, start, stop)
+        for row in range(first, end, TILE_ROWS):
+            for strip in range((stop - start) // LANES):
+                tile(x, packed, out, row, start + strip * LANES, strip * len(matrix), 0, False)
         add(counters, _FINISHED, end - first)
 
 
