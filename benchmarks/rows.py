@@ -164,7 +164,7 @@ def growth() -> Iterator[Row]:
             for d in DEVICES
             for axis, s in shapes.items()
         }
-        found = contest(contenders, 3 if linear else 0)
+        found = contest(contenders, 9 if linear else 0)
         for axis in ("length", "batch"):
             pairs = {d: (found[f"{d} {axis}"], found[f"{d} usual"]) for d in DEVICES}
             work, peer = f"{name}, 10 times the {axis}", f"1 x {length:,} tokens"
