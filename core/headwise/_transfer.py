@@ -10,15 +10,23 @@ from headwise._devices import Device, backend_of, get_backend
 from headwise._errors import DTypeError, ShapeError
 from headwise.backend import Array
 
+_DLPACK_CPU = 1
+
 
 def to_numpy(a: Array) -> NDArray[Any]:
     """Any backend's array, or host data, as a NumPy array. bfloat16 widens to float32. It may share memory."""
     backend = None if isinstance(a, np.ndarray) else backend_of(a)
     try:
-        host = np.asarray(a) if backend is None else backend.to_numpy(a)
+        host = _host_data(a) if backend is None else backend.to_numpy(a)
     except ValueError as error:
         raise ShapeError(f"the data must be rectangular: {error}") from None
     return host.astype(np.float32) if host.dtype.type.__name__ == "bfloat16" else host
+
+
+def _host_data(a: Any) -> NDArray[Any]:
+    if hasattr(a, "__dlpack__") and not hasattr(a, "__array__"):
+        return np.from_dlpack(a) if a.__dlpack_device__()[0] == _DLPACK_CPU else np.from_dlpack(a, device="cpu")
+    return np.asarray(a)
 
 
 def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Array:

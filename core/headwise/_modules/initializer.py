@@ -21,7 +21,8 @@ class Initializer:
 
     @property
     def generator(self) -> "np.random.Generator":
-        self._seed = np.random.default_rng(self._seed)  # a generator passes through
+        seed = self._backend.draw_seed() if self._seed is None else self._seed
+        self._seed = np.random.default_rng(seed)  # a generator passes through
         return self._seed
 
     @property

@@ -86,7 +86,8 @@ class Module:
         """Run the module on `x`, which is the output of `node`, and add this call to `graph`."""
         if current_keep.get() is Keep.NOTHING:
             raise StateError("forward_traced must remember its call, so it cannot run under inference()")
-        return graph._trace(self, x, node, lambda: self._record_call(x, options))
+        y, traced = graph._trace(self, x, node, lambda: self._record_call(x, options))
+        return self._hand_back(y, x), traced
 
     # Parameters
 
@@ -232,7 +233,11 @@ class Module:
         keep = current_keep.get()
         y, record = self._run(self._wire, x, options, keep)
         self._record = None if keep is Keep.NOTHING else record
-        return y
+        return y if keep is Keep.NOTHING else self._hand_back(y, x)
+
+    def _hand_back(self, y: Array, x: Array) -> Array:
+        weights = self.parameters()
+        return self._backend.hand_back(y, [x, *(p.data for p in weights)], any(p.requires_grad for p in weights))
 
     def _record_call(self, x: Array, options: dict[str, Any], observer: Observer | None = None) -> tuple[Array, Record]:
         """A forward pass whose record goes to the caller."""

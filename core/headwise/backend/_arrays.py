@@ -50,6 +50,17 @@ class ArrayLibrary(ABC):
         """The same data, free of any autograd of the library's own."""
         return array
 
+    def hand_back(self, output: Array, inputs: Sequence[object], trainable: bool) -> Array:
+        """What a caller gets for `output`: the place to note that the library's autograd was cut off from `inputs`.
+
+        `inputs` are the call's arrays before `detach`, weights included. `trainable` says that a weight is not frozen.
+        """
+        return output
+
+    def draw_seed(self) -> int | None:
+        """The seed of a module that was given none, from the library's own generator. None means a fresh one."""
+        return None
+
     def synchronize(self) -> None:  # noqa: B027 (most devices have nothing to wait for)
         """Wait for the work that is queued on the device."""
 

@@ -11,6 +11,7 @@ from typing import Any
 from headwise._checks import native_array
 from headwise._devices import Device, backend_of, get_backend
 from headwise._errors import ConfigError, UnsupportedRuleError
+from headwise._inference import current_keep
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._record import Record, check_config
 from headwise._tape import Keep, Pass, Tape, Value
@@ -30,8 +31,10 @@ class Call:
         self.tape = Tape(backend, Keep.NOTHING if self._request is None else Keep.EVERYTHING)
         self.inputs: dict[str, Value] = {}
         self.outputs: Sequence[Value] = ()
+        self._given: list[object] = []
 
     def array(self, name: str, array: object, *other_dtypes: str) -> Value:
+        self._given.append(array)
         self.inputs[name] = self.tape.input(native_array(name, array, self.tape.backend, self.dtype, *other_dtypes))
         return self.inputs[name]
 
@@ -39,7 +42,9 @@ class Call:
         self.outputs = outputs
         if self._request is not None:
             self._request.calls.append(self)
-        return outputs[0].data if len(outputs) == 1 else tuple(output.data for output in outputs)
+        given = () if current_keep.get() is Keep.NOTHING else self._given
+        results = tuple(self.tape.backend.hand_back(output.data, given, False) for output in outputs)
+        return results[0] if len(results) == 1 else results
 
 
 @dataclass
