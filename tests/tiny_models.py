@@ -1,5 +1,7 @@
 """Tiny random checkpoints, made and saved by transformers."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -16,13 +18,17 @@ LLAMA_SIZES = {
 GPT2_SIZES = {"vocab_size": 256, "n_embd": 24, "n_head": 3, "n_layer": 2, "n_positions": 128}
 
 
-def save_random(model_class, config, folder, **save_options):
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def save_random(model_class, config, folder, noise=0.2, **save_options):
     """Save a model in which no bias is zero and no norm weight is one, and return it."""
     torch.manual_seed(0)
     model = model_class(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += 0.2 * torch.randn_like(parameter)
+            parameter += noise * torch.randn_like(parameter)
     model.save_pretrained(folder, **save_options)
     return model
 

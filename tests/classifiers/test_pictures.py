@@ -19,6 +19,7 @@ from headwise_models._images import open_picture
 from headwise_models._patches import Patching
 from headwise_models._preprocessor import Preprocessor
 from headwise_models._source import Source
+from tiny_models import edit_json
 
 COLOURS = np.array([[[250, 10, 10], [10, 250, 10], [10, 10, 250]], [[0, 0, 0], [128, 128, 128], [250, 250, 10]]])
 RGB = COLOURS.repeat(16, 0).repeat(16, 1).astype(np.uint8)
@@ -144,6 +145,7 @@ def preprocessor(folder, settings):
         {"size": st.sampled_from([9, {"height": 7, "width": 12}, {"shortest_edge": 10}])},
         optional={
             "do_resize": st.booleans(),
+            "default_to_square": st.booleans(),
             "resample": st.sampled_from([0, 1, 2, 3]),
             "do_rescale": st.booleans(),
             "rescale_factor": st.just(0.01),
@@ -189,6 +191,20 @@ def test_settings_that_cannot_be_followed_are_refused(tmp_path, settings):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     with pytest.raises(CheckpointError, match=f"{next(iter(settings))}|ConvNext"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["default_to_square", "processor_config.json", "config.json"])
+def test_settings_in_other_places_equal_transformers(tmp_path, case):
+    save_classifier("ViT", tmp_path)
+    settings = {"size": 9, "crop_size": 6, "default_to_square": case != "default_to_square"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    if case == "processor_config.json":
+        edit_json(tmp_path / case, image_processor={"size": 7, "image_mean": 0.1})
+    if case == "config.json":
+        edit_json(tmp_path / case, image_processor_type="DeiTImageProcessor")
+    peer = transformers.DeiTImageProcessorPil if case == "config.json" else transformers.ViTImageProcessorPil
+    expected = peer.from_pretrained(tmp_path)(Image.fromarray(RGB)).pixel_values[0]
+    np.testing.assert_allclose(load(tmp_path).preprocess(RGB)[0], expected, atol=1e-5)
 
 
 def test_settings_that_would_make_a_huge_input_are_refused(tmp_path):

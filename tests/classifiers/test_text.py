@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -13,6 +11,7 @@ from classifiers.restated import LABELS, WORDS, relevance, save_classifier
 from headwise_models import CheckpointError, PromptError, load
 from headwise_models._labels import label_index
 from support import relative_error
+from tiny_models import edit_json
 
 EXACT = 1e-9  # float64 on both sides
 TEXT = "The film was badly good!"
@@ -29,12 +28,9 @@ def model(saved):
     return load(saved[0], dtype="float64")
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
-
-
 def test_logits_equal_transformers(saved, device, rng):
     ids, real = rng.integers(20, size=(3, 16)), np.arange(16) < np.array([[16], [1], [9]])
+    ids[ids == WORDS.index("[SEP]")] = 0  # one text in each row
     expected = saved[1](torch.tensor(ids), attention_mask=torch.tensor(real)).logits.detach()
     assert relative_error(load(saved[0], device=device).logits(ids, padding_mask=real), expected) < 1e-5
 

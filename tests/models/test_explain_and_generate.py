@@ -54,7 +54,7 @@ def test_sampling_follows_the_softmax_within_its_limit(model, limit):
     order = np.argsort(-logits)
     chances = np.exp(logits[order] / 0.5) / np.exp(logits / 0.5).sum()
     options = {"top_k": 3} if limit == "top_k" else {"top_p": chances[:2].sum() + 1e-6}
-    sampler = Sampler(**{"temperature": 0.5, "top_k": None, "top_p": None, "seed": 0, **options})
+    sampler = Sampler({"temperature": 0.5, **options}, 0)
     counts = Counter(sampler.choose(logits) for _ in range(20000))
     assert set(counts) == set(order[:3])
     np.testing.assert_allclose([counts[t] / 20000 for t in order[:3]], chances[:3] / chances[:3].sum(), atol=0.015)

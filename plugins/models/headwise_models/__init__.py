@@ -10,9 +10,10 @@ from headwise_models._errors import CheckpointError, ModelNotFoundError, Numeric
 from headwise_models._evaluation.deletion import evaluate
 from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._explanation import Account, Explanation
+from headwise_models._generation import Generation, NewToken
 from headwise_models._image_classifier import ImageClassifier
 from headwise_models._image_explanation import ImageExplanation
-from headwise_models._language_model import Generation, LanguageModel, NewToken
+from headwise_models._language_model import LanguageModel
 from headwise_models._load import load
 from headwise_models._text_classifier import TextClassifier
 from headwise_models._tokenizer import Tokenizer

@@ -7,6 +7,7 @@ from typing import Any
 
 from headwise._checks import one_of, positive_number, whole_number
 from headwise_models._errors import CheckpointError
+from headwise_models._generation_settings import KEYS as GENERATION_KEYS
 
 _MOST_LAYERS = 1024
 _ACTIVATIONS = {
@@ -18,15 +19,15 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-# Keys about training, generation, storage or the program that saved the file.
+# Keys about training, storage or the program that saved the file, and those that `GenerationSettings` answers for.
 _HARMLESS = re.compile(
     r"_.*|.*(_token_ids?|_version|drop|dropout|dropout_prob|drop_path_rate)|summary_.*|output_(attentions|hidden_states"
     r"|past|scores)|architectures|model_type|(torch_)?dtype|use_cache|initializer_range|pretraining_tp|return_dict.*"
     r"|task_specific_params|id2label|label2id|problem_type|finetuning_task|gradient_checkpointing|tokenizer_class"
     r"|is_llama_config|transformers\.js_config|unsloth_.*|chunk_size_feed_forward|attn_implementation|do_sample"
-    r"|(max|min)_length|temperature|top_[kp]|typical_p|num_(beams|beam_groups|return_sequences|labels)|early_stopping"
-    r"|(length|repetition|diversity)_penalty|no_repeat_ngram_size|bad_words_ids|max_(new_tokens|sequence_length)"
-    r"|torchscript|use_bfloat16"
+    r"|max_(length|new_tokens|sequence_length)|num_(beam_groups|return_sequences|labels)|early_stopping"
+    r"|(length|diversity)_penalty|torchscript|use_bfloat16|sbert_ce_.*|image_processor_type|"
+    + "|".join(GENERATION_KEYS)
 )
 # Keys that change the maths wherever they are used. If one is set and the family has not read it, loading stops.
 _MATHS = re.compile(

@@ -15,18 +15,19 @@ from headwise_models._errors import PromptError
 from headwise_models._image_classifier import ImageClassifier
 from headwise_models._language_model import LanguageModel
 from headwise_models._load import load
+from headwise_models._prompts import type_option
 from headwise_models._text_classifier import TextClassifier
 
 
 class _Labels(Module):
     """From embeddings or patches to a classifier's logits."""
 
-    def __init__(self, network: Encoder) -> None:
+    def __init__(self, network: Encoder, **options: Any) -> None:
         super().__init__(device=network.backend, dtype=network.dtype)
-        self.network = network
+        self.network, self._options = network, options
 
     def _wire(self, tape: Tape, x: Value) -> Value:
-        return tape.run("head", self.network.head, tape.run("", self.network, x))
+        return tape.run("head", self.network.head, tape.run("", self.network, x, **self._options))
 
 
 class _NextToken(Module):
@@ -55,5 +56,8 @@ def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
         return None
     if isinstance(given, os.PathLike):
         raise PromptError(f"{model.name} takes text, not an image")
-    x = model._network.embed(np.array([model._vocabulary.prompt(given).ids]))
-    return _NextToken(model._network) if isinstance(model, LanguageModel) else _Labels(model._network), x
+    tokens = model._vocabulary.prompt(given)
+    x = model._network.embed(np.array([tokens.ids]))
+    if isinstance(model, LanguageModel):
+        return _NextToken(model._network), x
+    return _Labels(model._network, **type_option([tokens])), x

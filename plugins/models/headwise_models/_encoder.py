@@ -35,17 +35,18 @@ class Encoder(Part):
         x: Value,
         *,
         padding_mask: Any = None,
+        token_types: Any = None,
         recompute: bool = False,
         step: Callable[[], None] = lambda: None,
     ) -> Value:
-        """`step` is called after each block."""
+        """`token_types` is (N, L) on the host, and goes to `stem`. `step` is called after each block."""
         padding = Padding.of(tape.backend, padding_mask, *x.shape[:-1])
         options = {} if padding is None else {"padding_mask": padding}
 
         def run(name: str, part: Module, tape: Tape, x: Value) -> Value:
             return tape.run(name, part, x, **options)
 
-        x = run("stem", self.stem, tape, x)
+        x = tape.run("stem", self.stem, x, **options, **({} if token_types is None else {"token_types": token_types}))
         for index, block in enumerate(self.layers):
             wiring = partial(run, f"layers.{index}", block)
             x = tape.apply(None, RecomputeOp(wiring), x) if recompute else wiring(tape, x)

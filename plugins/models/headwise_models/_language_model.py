@@ -1,15 +1,14 @@
 """A causal language model: logits, generation and explanation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise import LRPConfig
+from headwise import ConfigError, LRPConfig
 from headwise._checks import whole_number
 from headwise._progress import progress
 from headwise._tape import Keep, Tape, Value
@@ -17,32 +16,19 @@ from headwise.backend import Array
 from headwise_models._answer import AnswerExplanation
 from headwise_models._attribution import finite_on_host
 from headwise_models._byte_pairs import byte_pair_tokenizer
-from headwise_models._chat import ChatTemplate
+from headwise_models._chat import ChatTemplate, TemplateArgs
 from headwise_models._checkpoint import Checkpoint
 from headwise_models._decoder import Decoder
-from headwise_models._errors import CheckpointError, PromptError
+from headwise_models._errors import PromptError
 from headwise_models._explainer import Explainer
 from headwise_models._explanation import Explanation
+from headwise_models._generation import Generation, NewToken, collected, new_tokens
+from headwise_models._generation_settings import GenerationSettings
 from headwise_models._model import TextModel
 from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each
 from headwise_models._sampling import Sampler
 from headwise_models._scores import Readout
-from headwise_models._tokenizer import TextStream, Tokenizer
-
-
-class NewToken(NamedTuple):
-    """`text` is empty for an end-of-text token, and while a character is unfinished."""
-
-    id: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The new text and the new ids. An end-of-text token that stopped it is in `token_ids` alone."""
-
-    text: str
-    token_ids: list[int]
+from headwise_models._tokenizer import Tokenizer, Tokens
 
 
 class LanguageModel(TextModel):
@@ -52,21 +38,18 @@ class LanguageModel(TextModel):
         name: the hub name or folder that it came from.
         config: the values of its config.json.
         tokenizer: None if the checkpoint has none; prompts must then be token ids.
-        eos_token_ids: the tokens at which generation stops.
+        eos_token_ids: the tokens at which generation stops. A chat also stops at the tokenizer's own.
     """
 
     _network: Decoder
 
     def __init__(self, checkpoint: Checkpoint, network: Decoder, context_length: int) -> None:
         super().__init__(checkpoint, network)
-        tokenizer = Tokenizer._from(self._source) or byte_pair_tokenizer(self._source)
-        self._vocabulary = Vocabulary(network.head.out_features, context_length, tokenizer, ChatTemplate(self._source))
+        tokenizer, size = Tokenizer._from(self._source, byte_pair_tokenizer), network.head.out_features
+        self._vocabulary = Vocabulary(size, context_length, tokenizer, ChatTemplate(self._source, tokenizer))
         self._readout = Readout(network.head)
-        eos = (self._source.json("generation_config.json") or {}).get("eos_token_id")
-        eos = checkpoint._config.get("eos_token_id", []) if eos is None else eos
-        self.eos_token_ids = tuple(eos) if isinstance(eos, list) else (eos,)
-        if not all(isinstance(token, int) for token in self.eos_token_ids):
-            raise CheckpointError(f"eos_token_id must be an id or a list of ids, got {eos!r}")
+        self._generation = GenerationSettings(self._source, checkpoint._config.values, size, tokenizer is not None)
+        self.eos_token_ids = self._generation.eos_token_ids
 
     def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
         """(N, L) token ids -> (N, L, vocabulary), as an array of the model's device."""
@@ -76,12 +59,7 @@ class LanguageModel(TextModel):
 
     def generate(self, prompt: Prompt, max_new_tokens: int = 32, **options: Any) -> Generation:
         """Continue `prompt`. It takes the options of `stream`."""
-        tokens, new = self.stream(prompt, max_new_tokens, **options), []
-        with progress("generating", max_new_tokens) as step:
-            for token in tokens:
-                new.append(token)
-                step()
-        return Generation("".join(token.text for token in new), [token.id for token in new])
+        return collected(self.stream(prompt, max_new_tokens, **options), max_new_tokens)
 
     def stream(
         self,
@@ -89,21 +67,23 @@ class LanguageModel(TextModel):
         max_new_tokens: int = 32,
         *,
         chat: bool = False,
+        template_args: TemplateArgs = None,
         stop_at_eos: bool = True,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        **settings: Any,
     ) -> Iterator[NewToken]:
-        """Yield new tokens as they are made: greedily, unless `temperature`, `top_k` or `top_p` asks for sampling."""
-        ids, sampler = self._vocabulary.prompt(prompt, chat).ids, Sampler(temperature, top_k, top_p, seed)
-        room = self.context_length - len(ids) + 1  # the last new token is never fed back
-        if whole_number("max_new_tokens", max_new_tokens, 0) > room:
-            raise PromptError(
-                f"the prompt has {len(ids)} tokens, so the model's context of {self.context_length} leaves room for "
-                f"{room} new ones, but max_new_tokens is {max_new_tokens}"
-            )
-        return self._stream(ids, max_new_tokens, sampler, self.eos_token_ids if stop_at_eos else ())
+        """Yield new tokens as they are made: greedily, unless `do_sample` or a setting of sampling asks otherwise.
+
+        The checkpoint's generation settings apply. `settings`, such as `repetition_penalty=1.2`, take their place, and
+        None there turns one off.
+        """
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        settings |= {name: value for name, value in sampling.items() if value is not None}
+        tokens = self._vocabulary.prompt(prompt, chat, template_args)
+        return self._stream(tokens, max_new_tokens, settings | {"seed": seed, "stop_at_eos": stop_at_eos})
 
     def explain(
         self,
@@ -112,6 +92,7 @@ class LanguageModel(TextModel):
         target: int | str | None = None,
         contrast: int | str | None = None,
         chat: bool = False,
+        template_args: TemplateArgs = None,
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
@@ -125,13 +106,14 @@ class LanguageModel(TextModel):
             contrast: explain the target's logit minus this token's, in place of `score`.
             chat: take the text as a user's message, and apply the checkpoint's chat template. A prompt that is a list
                 of messages, each with a "role" and a "content", always goes through the template.
+            template_args: variables for the template, such as `{"enable_thinking": False}`. They imply `chat`.
             score: "centered" is the logit minus the mean logit, and "logit" the raw logit.
             attention: "attnlrp" or "cplrp".
             recompute: keep only each block's input, and run the block again on the way back.
             attention_maps: also return every head's attention weights, which take L x L numbers each.
             exact: run the rules with their denominators under this config, in place of their gradient form.
         """
-        question = self._question(prompt, target, contrast, chat)
+        question = self._question(prompt, target, contrast, chat, template_args)
         return self._explainer(score, attention, recompute, attention_maps, exact).batch([question])[0]
 
     def explain_batch(
@@ -141,6 +123,7 @@ class LanguageModel(TextModel):
         targets: Sequence[int | str | None] | None = None,
         contrasts: Sequence[int | str | None] | None = None,
         chat: bool = False,
+        template_args: TemplateArgs = None,
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
@@ -148,7 +131,8 @@ class LanguageModel(TextModel):
         exact: LRPConfig | None = None,
     ) -> list[Explanation]:
         """`explain` for each of `prompts`, in one padded pass. `targets` and `contrasts` have an entry for each."""
-        questions = ask_each(partial(self._question, chat=chat), prompts, targets, contrasts)
+        ask = partial(self._question, chat=chat, template_args=template_args)
+        questions = ask_each(ask, prompts, targets, contrasts)
         return self._explainer(score, attention, recompute, attention_maps, exact).batch(questions)
 
     def explain_answer(
@@ -157,8 +141,10 @@ class LanguageModel(TextModel):
         answer: str | Sequence[int] | None = None,
         *,
         max_new_tokens: int = 32,
+        settings: Mapping[str, Any] | None = None,
         per_token: bool = True,
         chat: bool = False,
+        template_args: TemplateArgs = None,
         score: str = "centered",
         attention: str = "attnlrp",
         recompute: bool = False,
@@ -168,22 +154,31 @@ class LanguageModel(TextModel):
         """Explain every token of a continuation, from one forward pass. It also takes the options of `explain`.
 
         Args:
-            answer: text or ids. By default it is generated greedily, up to `max_new_tokens` or an end-of-text token.
+            answer: text or ids. By default it is what `generate` gives for `max_new_tokens` and `settings`.
+            settings: options of `generate`, such as `{"repetition_penalty": 1.0}`.
             per_token: give `matrix` and `steps`, at one reverse pass for each token. Without it, the answer is
                 explained as one span, in one reverse pass.
         """
         explainer = self._explainer(score, attention, recompute, attention_maps, exact)
-        tokens = self._vocabulary.prompt(prompt, chat)
+        tokens = self._vocabulary.prompt(prompt, chat, template_args)
+        if settings is not None and (answer is not None or not isinstance(settings, Mapping)):
+            raise ConfigError(f"settings must be a dict, and is for an answer that is generated; got {settings!r:.200}")
         if answer is None:
-            answer = self.generate(tokens.ids, whole_number("max_new_tokens", max_new_tokens)).token_ids
+            count = whole_number("max_new_tokens", max_new_tokens)
+            answer = collected(self._stream(tokens, count, settings or {}, insist=False), count).token_ids
         return explainer.answer(tokens, self._vocabulary.answer(answer, tokens), per_token)
 
     def _question(
-        self, prompt: Prompt, target: int | str | None, contrast: int | str | None, chat: bool = False
+        self,
+        prompt: Prompt,
+        target: int | str | None,
+        contrast: int | str | None,
+        chat: bool = False,
+        template_args: TemplateArgs = None,
     ) -> Question:
         vocabulary = self._vocabulary
         return Question(
-            vocabulary.prompt(prompt, chat),
+            vocabulary.prompt(prompt, chat, template_args),
             None if target is None else vocabulary.token("target", target),
             None if contrast is None else vocabulary.token("contrast", contrast),
         )
@@ -201,16 +196,27 @@ class LanguageModel(TextModel):
         tape.commit()
         return logits
 
-    def _stream(self, ids: list[int], count: int, sampler: Sampler, stops: tuple[int, ...]) -> Iterator[NewToken]:
-        caches, pending = self._network.new_caches(), ids
-        texts = None if self.tokenizer is None else TextStream(self.tokenizer, ids)
-        for remaining in reversed(range(count)):
-            with self._network.backend.decoding(count) if len(pending) == 1 else nullcontext():
+    def _stream(
+        self, prompt: Tokens, count: int, options: Mapping[str, Any], insist: bool = True
+    ) -> Iterator[NewToken]:
+        asked, ids = dict(options), prompt.ids
+        seed, stops = asked.pop("seed", None), asked.pop("stop_at_eos", True)
+        settings = self._generation.under(asked, insist=insist)
+        room = self.context_length - len(ids) + 1  # the last new token is never fed back
+        if whole_number("max_new_tokens", count, 0) > room:
+            raise PromptError(
+                f"the prompt has {len(ids)} tokens, so the model's context of {self.context_length} leaves room for "
+                f"{room} new ones, but max_new_tokens is {count}"
+            )
+        turn_end = self.tokenizer._id_of("eos_token") if prompt.is_chat and self.tokenizer else None
+        ends = {*self.eos_token_ids, *([] if turn_end is None else [turn_end])}
+        ends = set(settings.get("eos_token_id", ())) if "eos_token_id" in asked else ends
+        backend, caches = self._network.backend, self._network.new_caches()
+
+        def advance(pending: list[int]) -> NDArray[Any]:
+            with backend.decoding(count) if len(pending) == 1 else nullcontext():
                 logits = self._logits(np.array([pending]), caches=caches, last=1)
-            token = sampler.choose(finite_on_host(self._network.backend, "logits", logits)[0, 0])
-            if token in stops:
-                yield NewToken(token, "" if texts is None else texts.flush())
-                return
-            text = f"<{token}>" if texts is None else texts.add(token) + ("" if remaining else texts.flush())
-            yield NewToken(token, text)
-            pending = [token]
+            return np.asarray(finite_on_host(backend, "logits", logits)[0, 0])
+
+        sampler = Sampler(settings, seed)
+        return new_tokens(advance, ids, count, settings, sampler, self.tokenizer, ends=ends, stop_at_end=stops)

@@ -32,11 +32,14 @@ _PREVIEW_SIDE = 768
 
 class Preprocessor:
     def __init__(self, source: Source, patching: Patching) -> None:
-        values = source.json(_FILE)
+        values = (source.json("processor_config.json") or {}).get("image_processor") or source.json(_FILE)
+        if not isinstance(values, Mapping | None):
+            raise CheckpointError(f"image_processor in processor_config.json must be an object, got {values!r:.200}")
         if values is None:
             warnings.warn(f"there is no {_FILE}, so pictures are resized and scaled to [-1, 1]", stacklevel=2)
             values = {"size": patching.image}
-        named = values.get("image_processor_type") or values.get("feature_extractor_type") or "ViT"
+        named = values.get("image_processor_type") or values.get("feature_extractor_type")
+        named = named or (source.json("config.json") or {}).get("image_processor_type") or "ViT"
         kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(named))
         if kind not in _DEFAULTS:
             raise CheckpointError(f"{_FILE} asks for {named!r}; only {' and '.join(_DEFAULTS)}'s are implemented")
@@ -46,6 +49,8 @@ class Preprocessor:
 
         self._channels, self._resample = patching.channels, config.get("resample")
         size = config.get("size") if config.flag("do_resize", True) else None
+        if isinstance(size, int) and "size" in values and not config.flag("default_to_square", True):
+            size = {"shortest_edge": size}
         by_edge = isinstance(size, Mapping) and _given(size) == {"shortest_edge"}
         self._shortest = whole_number("shortest_edge", size["shortest_edge"]) if size and by_edge else None
         self._size = None if size is None or by_edge else _rectangle("size", size)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, to_numpy
-from headwise_models._chat import ChatTemplate, Messages
+from headwise_models._chat import ChatTemplate, Messages, TemplateArgs
 from headwise_models._errors import PromptError
+from headwise_models._segments import Segments
 from headwise_models._tokenizer import Tokenizer, Tokens
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
@@ -23,6 +24,7 @@ class Vocabulary:
     context_length: int
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None = None
+    segments: Segments | None = None
 
     def ids(self, name: str, ids: object, *axes: str) -> NDArray[np.int64]:
         """Check an array of ids that has these axes, the last of which is the length."""
@@ -39,20 +41,25 @@ class Vocabulary:
             raise self._too_long(name, f"{host.shape[-1]} tokens")
         return host.astype(np.int64)
 
-    def prompt(self, prompt: Prompt | Tokens, chat: bool = False) -> Tokens:
+    def prompt(self, prompt: Prompt | Tokens, chat: bool = False, template_args: TemplateArgs = None) -> Tokens:
         """With `chat`, a text is a user's message. A prompt that has been through here is returned as it is."""
         if isinstance(prompt, Tokens):
             return prompt
+        chat = chat or bool(template_args)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._conversation(prompt, template_args)
         if isinstance(prompt, str):
             if not prompt:
                 raise PromptError("the prompt is empty")
-            return self._conversation([{"role": "user", "content": prompt}]) if chat else self._text(prompt, True)
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._conversation(prompt)
-        if chat:
+            if chat:
+                return self._conversation([{"role": "user", "content": prompt}], template_args)
+            tokens = self._text(prompt, True)
+        elif chat:
             raise PromptError("chat needs a text or a list of messages, not token ids")
-        ids = self.ids("the prompt", prompt, "L").tolist()
-        return Tokens(ids, self.texts(ids))
+        else:
+            ids = self.ids("the prompt", prompt, "L").tolist()
+            tokens = Tokens(ids, self.texts(ids))
+        return tokens if self.segments is None else tokens._replace(types=self.segments.of_prompt(tokens.ids))
 
     def answer(self, answer: str | Sequence[int], prompt: Tokens) -> Tokens:
         """The tokens of a continuation of `prompt`."""
@@ -81,7 +88,7 @@ class Vocabulary:
         if not isinstance(token, str) or not token:
             raise PromptError(f"{name} must be a token id or the text of one token, got {token!r}")
         tokenizer = self._tokenizer(name)
-        ids, texts = self._within_text(name, self._short_enough(name, token))
+        ids, texts, *_ = self._within_text(name, self._short_enough(name, token))
         for spelling in (ids, tokenizer.encode(token, special_tokens=False)):
             if len(spelling) == 1:
                 return self.token(name, spelling[0])
@@ -91,11 +98,11 @@ class Vocabulary:
             hint = f"a word inside a sentence has a leading space: {' ' + token!r} is {spaced}"
         raise PromptError(f"{name} {token!r} is {len(ids)} tokens, {texts} with ids {ids}, not one; {hint}")
 
-    def _conversation(self, messages: Messages) -> Tokens:
+    def _conversation(self, messages: Messages, template_args: TemplateArgs) -> Tokens:
         if self.chat_template is None:
             raise PromptError("only a language model takes a conversation; give a plain text")
-        text = self.chat_template.render(messages, self.context_length * _MOST_CHARACTERS_PER_TOKEN)
-        return self._text(text, False)  # the template writes the special tokens itself
+        text = self.chat_template.render(messages, self.context_length * _MOST_CHARACTERS_PER_TOKEN, template_args)
+        return self._text(text, False)._replace(is_chat=True)  # the template writes the special tokens itself
 
     def _text(self, text: str, special_tokens: bool) -> Tokens:
         self._short_enough("the prompt", text)
@@ -110,7 +117,7 @@ class Vocabulary:
         """
         tokenizer = self._tokenizer(name)
         alone, anchor = tokenizer._tokens(text, False), tokenizer.encode("\n", special_tokens=False)
-        ids, texts = tokenizer._tokens("\n" + text, False)
+        ids, texts, *_ = tokenizer._tokens("\n" + text, False)
         return Tokens(ids[len(anchor) :], texts[len(anchor) :]) if anchor and ids[: len(anchor)] == anchor else alone
 
     def _short_enough(self, name: str, text: str) -> str:
@@ -168,3 +175,9 @@ def left_padded(rows: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArr
     ids = np.zeros(real.shape, np.int64)
     ids[real] = np.concatenate(rows)
     return ids, real
+
+
+def type_option(rows: Sequence[Tokens]) -> dict[str, NDArray[np.int64]]:
+    """What gives a network the token types of these rows once they are `left_padded`; nothing if it has no types."""
+    types = [row.types for row in rows if row.types is not None]
+    return {"token_types": left_padded(types)[0]} if types else {}

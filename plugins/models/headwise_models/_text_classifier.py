@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import LRPConfig, Module, Parameter
+from headwise._modules.padding import Padding
 from headwise.backend import Array
 from headwise_models._attribution import rule_config
 from headwise_models._checkpoint import Checkpoint
@@ -15,7 +16,8 @@ from headwise_models._decoder import lookup
 from headwise_models._encoder import Encoder
 from headwise_models._explanation import Explanation, explanation_of
 from headwise_models._model import TextModel
-from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each, left_padded
+from headwise_models._prompts import Prompt, Question, Vocabulary, ask_each, left_padded, type_option
+from headwise_models._segments import Segments, checked_types
 from headwise_models._tokenizer import Tokenizer
 from headwise_models._wordpiece import wordpiece_tokenizer
 
@@ -45,15 +47,24 @@ class TextClassifier(Classifier, TextModel):
 
     _network: TextEncoder
 
-    def __init__(self, checkpoint: Checkpoint, network: TextEncoder, context_length: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, network: TextEncoder, context_length: int, types: int = 0) -> None:
         super().__init__(checkpoint, network)
-        tokenizer = Tokenizer._from(self._source) or wordpiece_tokenizer(self._source)
-        self._vocabulary = Vocabulary(network.embedding.data.shape[0], context_length, tokenizer)
+        tokenizer = Tokenizer._from(self._source, wordpiece_tokenizer)
+        segments = Segments.of(types, tokenizer, self.config.get("sep_token_id"))
+        self._vocabulary = Vocabulary(network.embedding.data.shape[0], context_length, tokenizer, segments=segments)
 
-    def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
-        """(N, L) token ids -> (N, labels), as an array of the model's device. Pads may be on either side."""
-        checked = self._vocabulary.ids("ids", ids, "N", "L")
-        return self._logits(self._network.embed(checked), padding_mask=padding_mask)
+    def logits(self, ids: Any, *, padding_mask: Any = None, token_type_ids: Any = None) -> Array:
+        """(N, L) token ids -> (N, labels), as an array of the model's device. Pads may be on either side.
+
+        By default, what follows a row's first separator has the second token type.
+        """
+        checked, segments = self._vocabulary.ids("ids", ids, "N", "L"), self._vocabulary.segments
+        padding, types = Padding.of(self._network.backend, padding_mask, *checked.shape), None
+        if token_type_ids is not None:
+            types = checked_types(token_type_ids, checked.shape, segments)
+        elif segments is not None:
+            types = segments.types(checked, True if padding is None else padding.real)
+        return self._logits(self._network.embed(checked), padding_mask=padding, token_types=types)
 
     def explain(
         self,
@@ -116,6 +127,7 @@ class TextClassifier(Classifier, TextModel):
             attention_maps=attention_maps,
             padding_mask=real,
             recompute=recompute,
+            **type_option([question.tokens for question in questions]),
         )
         return [
             explanation_of(

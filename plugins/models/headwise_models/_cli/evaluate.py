@@ -9,7 +9,7 @@ import click
 
 from headwise._cli.output import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
-from headwise_models._cli.options import check_outputs, model_options, refuse
+from headwise_models._cli.options import check_outputs, model_options, refuse, template_option
 from headwise_models._datasets.choices import Choices
 from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._datasets.reading import PromptFile, Row
@@ -30,6 +30,7 @@ from headwise_models._scores import SCORES
 @click.option("--target-column", metavar="NAME", help="Where each row's target is.  [default: the predicted one]")
 @click.option("--contrast-column", metavar="NAME", help="Where each row's contrast is.")
 @click.option("--chat", is_flag=True, help="Put each prompt in the model's chat template.")
+@template_option
 @click.option("--ids", is_flag=True, help="The prompts and targets in --input are token ids.")
 @click.option("--limit", type=click.IntRange(2), help="Use only the first so many rows.")
 @click.option(
@@ -54,6 +55,7 @@ def evaluate_command(
     target_column: str | None,
     contrast_column: str | None,
     chat: bool,
+    template_args: dict[str, Any] | None,
     ids: bool,
     limit: int | None,
     methods: tuple[str, ...],
@@ -73,12 +75,11 @@ def evaluate_command(
         check_input(source)
     loaded = load(model, device=device, dtype=dtype)
     check_reads_text(loaded)
-    if chat:
-        check_chats(loaded)
+    chat_options = check_chats(loaded, template_args) if chat or template_args else {}
     choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)
     built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
     with nullcontext(built_in) if source is None else source.rows() as rows:
-        questions, bad = _questions(loaded, islice(rows, limit), choices, chat, path or "the built-in prompts")
+        questions, bad = _questions(loaded, islice(rows, limit), choices, chat_options, path or "the built-in prompts")
     prompts, targets, contrasts = zip(*questions, strict=True) if questions else ((), (), ())
     evaluation = evaluate(loaded, prompts, targets=targets, contrasts=contrasts, methods=methods or None, **options)
     (print_json if as_json else _print_result)(evaluation.to_dict())
@@ -88,7 +89,9 @@ def evaluate_command(
         raise click.exceptions.Exit(1)
 
 
-def _questions(model: Any, rows: Iterable[Row], choices: Choices, chat: bool, path: str) -> tuple[list[Question], int]:
+def _questions(
+    model: Any, rows: Iterable[Row], choices: Choices, chat_options: Mapping[str, Any], path: str
+) -> tuple[list[Question], int]:
     """The usable rows, and the number of the others, each of which is reported."""
     questions, bad = [], 0
     for row in rows:
@@ -98,7 +101,7 @@ def _questions(model: Any, rows: Iterable[Row], choices: Choices, chat: bool, pa
             if row.fault is not None:
                 raise PromptError(row.fault)
             chosen = choices.of(row)
-            questions.append(checked_question(model, row.prompt, chosen["target"], chosen["contrast"], chat))
+            questions.append(checked_question(model, row.prompt, chosen["target"], chosen["contrast"], **chat_options))
         except PromptError as error:
             bad += 1
             report_bad_row(path, f"line {row.line}: {error}", bad)

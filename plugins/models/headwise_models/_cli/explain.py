@@ -19,6 +19,7 @@ from headwise_models._cli.options import (
     parse_ids,
     read_prompt,
     refuse,
+    setting_option,
 )
 from headwise_models._cli.terminal import print_explanation, print_image_explanation
 from headwise_models._image_classifier import ImageClassifier
@@ -29,7 +30,8 @@ from headwise_models._scores import SCORES
 from headwise_models._words import splits_a_word
 
 _METHOD = ("target", "contrast", "score", "attention", "recompute")
-_FOR_LANGUAGE_MODELS = ("chat", "system", "answer", "generate", "span")
+_PASSED_ON = ("template_args", "answer", "settings", "attention_maps")
+_FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate", "settings", "span")
 
 
 @click.command("explain")
@@ -42,6 +44,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "answer", "generate", "span")
 @click.option("--contrast", help="Explain the target's logit minus this one's.")
 @click.option("--answer", help="Explain this whole continuation, such as ' Paris, of course'.")
 @click.option("--generate", type=click.IntRange(1), metavar="N", help="Generate up to N tokens, and explain them all.")
+@setting_option
 @click.option("--span", is_flag=True, help="Explain the answer as one span, which is quicker than token by token.")
 @click.option(
     "--score",
@@ -93,9 +96,11 @@ def _check_combinations(given: dict[str, Any]) -> None:
         refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", *_FOR_LANGUAGE_MODELS)
         refuse("does not go with --image; --png draws the picture", "html")
     if given["ids"]:
-        refuse("needs a text, and does not go with --ids", "chat", "system")
+        refuse("needs a text, and does not go with --ids", "chat", "system", "template_args")
     if given["answer"] is not None:
         refuse("does not go with --answer, which gives the answer itself", "generate")
+    if given["generate"] is None:
+        refuse("needs --generate", "settings")
     if _is_answer(given):
         refuse("is for one token, and does not go with --answer or --generate", "target", "contrast")
     elif not (given["dataset"] or {}).get("answer_column"):
@@ -113,7 +118,7 @@ def _chosen(given: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _explain_dataset(given: dict[str, Any]) -> None:
-    options = _chosen(given, "as_json", "ids", "chat", "system", "answer", "attention_maps", *_METHOD)
+    options = _chosen(given, "as_json", "ids", "chat", "system", *_PASSED_ON, *_METHOD)
     options |= {"max_new_tokens": given["generate"], "per_token": False if given["span"] else None}
     run_dataset(given["model"], given["dataset"], device=given["device"], dtype=given["dtype"], **options)
 
@@ -130,8 +135,9 @@ def _explain_image(given: dict[str, Any]) -> None:
 
 
 def _explain_text(given: dict[str, Any]) -> None:
-    prompt = conversation(read_prompt(given["text"], given["ids"]), given["chat"], given["system"])
-    options = _chosen(given, "answer", "attention_maps", *_METHOD)
+    chat = given["chat"] or given["template_args"] is not None
+    prompt = conversation(read_prompt(given["text"], given["ids"]), chat, given["system"])
+    options = _chosen(given, *_PASSED_ON, *_METHOD)
     model = load(given["model"], device=given["device"], dtype=given["dtype"])
     if isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")

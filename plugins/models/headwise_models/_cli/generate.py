@@ -7,7 +7,14 @@ import click
 
 from headwise import ConfigError
 from headwise._cli.output import print_json, printable
-from headwise_models._cli.options import chat_options, conversation, ids_option, model_options, read_prompt
+from headwise_models._cli.options import (
+    chat_options,
+    conversation,
+    ids_option,
+    model_options,
+    read_prompt,
+    setting_option,
+)
 from headwise_models._language_model import LanguageModel
 from headwise_models._load import load
 
@@ -21,6 +28,7 @@ from headwise_models._load import load
 @click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="Sample within this much probability.")
 @click.option("--seed", type=click.IntRange(0), help="Make sampling repeatable.")
 @click.option("--stop-at-eos/--no-stop-at-eos", default=True, show_default=True, help="Stop at an end-of-text token.")
+@setting_option
 @ids_option
 @chat_options
 def generate_command(
@@ -28,6 +36,10 @@ def generate_command(
 ) -> None:
     """Continue TEXT with MODEL, printing tokens as they come."""
     prompt = conversation(read_prompt(text, ids), options.pop("chat"), options.pop("system"))
+    settings = options.pop("settings") or {}
+    if taken := [name for name in settings if name in (*options, "prompt", "chat")]:
+        raise ConfigError(f"--setting does not take {taken[0]}, which has an option of its own; see --help")
+    options |= settings
     loaded = load(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise ConfigError(f"{loaded.name} is a classifier, so it cannot generate text; try `headwise explain`")

@@ -1,9 +1,11 @@
 """The arguments that the model commands share."""
 
+import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from headwise_models._prompts import Prompt
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_INPUT_BYTES = 1 << 24
+_WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 
 
 def model_options(command: _F) -> _F:
@@ -30,10 +33,37 @@ ids_option = click.option(
 )
 
 
+def _named_values(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, Any] | None:
+    """NAME=VALUE pairs. A value is JSON where it can be, with true, false and none in any letter case, or else text."""
+    values = {}
+    for pair in given:
+        name, equals, text = pair.partition("=")
+        if not equals or not name.strip():
+            raise ConfigError(f"{option.opts[0]} takes NAME=VALUE, got {pair!r}")
+        try:
+            value = json.loads(_WORDS.get(text.strip().lower(), text))
+        except (ValueError, RecursionError) as error:
+            if text.lstrip().startswith(("[", "{")):
+                raise ConfigError(f'{option.opts[0]} {name} is not valid JSON ({error}); put a text in ""') from None
+            value = text
+        values[name.strip()] = value
+    return values or None
+
+
+_named_option = partial(click.option, multiple=True, metavar="NAME=VALUE", callback=_named_values)
+template_option = _named_option(
+    "--template-arg", "template_args", help="Such as enable_thinking=false. Repeatable; it implies --chat."
+)
+setting_option = _named_option(
+    "--setting", "settings", help="In place of the checkpoint's, such as repetition_penalty=1.2. Repeatable."
+)
+
+
 def chat_options(command: _F) -> _F:
-    """--chat and --system."""
+    """--chat, --system and --template-arg."""
     chat = click.option("--chat", is_flag=True, help="Put TEXT into the model's chat template, as a user's message.")
-    return chat(click.option("--system", help="A system message to go before it. It implies --chat.")(command))
+    system = click.option("--system", help="A system message to go before it. It implies --chat.")
+    return chat(system(template_option(command)))
 
 
 def refuse(reason: str, *names: str) -> None:

@@ -24,10 +24,13 @@ def check_reads_text(model: Any) -> None:
         raise ConfigError(f"model must be a loaded language model or text classifier, got {model!r}")
 
 
-def check_chats(model: Any, prompt: Any = "a") -> None:
+def check_chats(model: Any, template_args: Any, prompt: Any = "a") -> dict[str, Any]:
+    """Return the options that make a question a chat."""
     if not hasattr(model, "generate"):
         raise ConfigError(f"chat needs a language model, got {model!r}")
-    model._question(prompt, None, None, chat=True)
+    options = {"chat": True, "template_args": template_args}
+    model._question(prompt, None, None, **options)
+    return options
 
 
 class RowExplainer:
@@ -54,8 +57,8 @@ class RowExplainer:
         if unknown := [k for k, v in given.items() if k not in (*defaults, *own) and v is not False]:
             raise ConfigError(f"{unknown[0]} is not an option here; the options are {', '.join(defaults)}")
         # What is wrong for every row is said once, here.
-        if chats := bool(given.get("chat")) or self._system is not None:
-            check_chats(model, self._prompt(Row(0, 0, "a", {})))
+        chats = bool(given.get("chat") or given.get("template_args")) or self._system is not None
+        self._chat = check_chats(model, given.get("template_args"), self._prompt(Row(0, 0, "a", {}))) if chats else {}
         question = model._question([0], self.choices.shared["target"], self.choices.shared["contrast"])
         if question.target_id is not None and question.target_id == question.contrast_id:
             raise PromptError("contrast must differ from the target")
@@ -64,10 +67,13 @@ class RowExplainer:
         settings.pop("recompute", None)
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
         self.run = {"checkpoint": _digest(model._source, chats, self._answers), "options": settings}
+        if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
+            stated = json.dumps(model.tokenizer._settings, sort_keys=True)
+            self.run["tokenizer"] = hashlib.sha256(stated.encode()).hexdigest()[:32]
 
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
-        chosen, chat = self.choices.of(row), {"chat": True} if self._options.get("chat") else {}
+        chosen, chat = self.choices.of(row), self._chat
         return len(self._model._question(self._prompt(row), chosen["target"], chosen["contrast"], **chat).tokens.ids)
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
@@ -106,6 +112,8 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
     return vars(value) if dataclasses.is_dataclass(value) else value.tolist()
 
 

@@ -115,7 +115,8 @@ class ResultsFile(Results):
         if changed := [name for name in {**before, **now} if before.get(name) != now.get(name)]:
             changes = (f"{name} was {_shown(before, name)} and is now {_shown(now, name)}" for name in changed)
             raise self._refusal(f"was made with other options: {', '.join(changes)}")
-        if earlier.get("checkpoint") != self._run["checkpoint"]:
+        tokenizer = self._run.get("tokenizer")
+        if earlier.get("checkpoint") != self._run["checkpoint"] or earlier.get("tokenizer", tokenizer) != tokenizer:
             raise self._refusal("comes from another model: the weights, config, tokenizer or chat template differ")
 
     def _refusal(self, cause: str) -> FormatError:

@@ -14,12 +14,14 @@ from headwise._checks import one_of, whole_number
 from headwise._progress import progress
 from headwise._tape import Keep, Tape, Value
 from headwise_models._attribution import Floats, finite_on_host
+from headwise_models._chat import TemplateArgs
 from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._errors import PromptError
 from headwise_models._evaluation.methods import METHODS, Ranked, final_state, has_only_softmax_layers, rank_tokens
 from headwise_models._evaluation.result import Evaluation
 from headwise_models._prompts import Prompt, Question, ask_each, left_padded
 from headwise_models._scores import SCORES
+from headwise_models._tokenizer import Tokens
 
 DELETIONS = ("zero", "remove")
 MOST_STEPS = 1000
@@ -38,6 +40,7 @@ def evaluate(
     targets: Sequence[int | str | None] | None = None,
     contrasts: Sequence[int | str | None] | None = None,
     chat: bool = False,
+    template_args: TemplateArgs = None,
     methods: Sequence[str] | None = None,
     score: str = "centered",
     deletion: str = "zero",
@@ -48,23 +51,22 @@ def evaluate(
 
     Args:
         model: a language model or a text classifier, from `load`.
-        prompts: by default a built-in set of short English ones. `targets`, `contrasts`, `chat` and `score` are as
-            in `model.explain_batch`.
+        prompts: by default a built-in set of short English ones. `targets`, `contrasts`, `chat`, `template_args` and
+            `score` are as in `model.explain_batch`.
         methods: any of "attnlrp", "cplrp", "gradient_x_input", "rollout" and "random"; by default all that apply.
         deletion: "zero" sets a token's embedding to zero, and "remove" takes the token out.
         steps: the number of equal steps from no token deleted to all of them.
         seed: of the random order and of the bootstrap.
     """
     check_reads_text(model)
-    if chat:
-        check_chats(model)
+    chat_options = check_chats(model, template_args) if chat or template_args else {}
     score, deletion = one_of("score", score, SCORES), one_of("deletion", deletion, DELETIONS)
     steps, seed = whole_number("steps", steps, 2), whole_number("seed", seed, 0)
     if steps > MOST_STEPS:
         raise ConfigError(f"steps must be at most {MOST_STEPS}, got {steps}")
     methods = _chosen_methods(model, methods)
     prompts = built_in_prompts() if prompts is None else prompts
-    questions = ask_each(partial(checked_question, model, chat=chat), prompts, targets, contrasts)
+    questions = ask_each(partial(checked_question, model, **chat_options), prompts, targets, contrasts)
     if len(questions) < 2:
         raise PromptError(f"a confidence interval needs at least 2 prompts, got {len(questions)}")
 
@@ -77,7 +79,7 @@ def evaluate(
                 ranked.relevance["random"] = np.random.default_rng([seed, index]).random(len(ids))
                 free = _deletable(model, ids)
                 kept = np.array([kept_tokens(ranked.relevance[method], free, steps) for method in methods])
-                curves[:, :, index] = _scores(model, ids, kept, ranked, deletion)
+                curves[:, :, index] = _scores(model, questions[index].tokens, kept, ranked, deletion)
                 step()
     return Evaluation(
         model=model.name,
@@ -89,8 +91,8 @@ def evaluate(
     )
 
 
-def checked_question(model: Any, prompt: Prompt, target: Any, contrast: Any, chat: bool) -> Question:
-    question: Question = model._question(prompt, target, contrast, **({"chat": True} if chat else {}))
+def checked_question(model: Any, prompt: Prompt, target: Any, contrast: Any, **chat_options: Any) -> Question:
+    question: Question = model._question(prompt, target, contrast, **chat_options)
     if question.contrast_id is not None and question.target_id in (None, question.contrast_id):
         raise PromptError("a contrast needs a target that differs from it")
     if _deletable(model, np.array(question.tokens.ids)).sum() < 2:
@@ -137,9 +139,9 @@ def _groups(questions: Sequence[Question]) -> Iterator[list[int]]:
     yield group
 
 
-def _scores(model: Any, ids: NDArray[np.int64], kept: NDArray[np.bool_], ranked: Ranked, deletion: str) -> Floats:
+def _scores(model: Any, tokens: Tokens, kept: NDArray[np.bool_], ranked: Ranked, deletion: str) -> Floats:
     """The score for each row of `kept`, (..., L). Methods often agree on a row, which then runs once."""
-    network, backend = model._network, model._network.backend
+    network, backend, ids = model._network, model._network.backend, np.array(tokens.ids)
     rows = kept.reshape(-1, len(ids)).copy()
     if deletion == "remove":  # a model needs one token, so with none left it gets the last
         rows[~rows.any(axis=1), -1] = True
@@ -150,12 +152,13 @@ def _scores(model: Any, ids: NDArray[np.int64], kept: NDArray[np.bool_], ranked:
     for start in range(0, len(to_run), size):
         batch = to_run[start : start + size]
         if deletion == "zero":
-            real = np.ones((len(batch), len(ids)), bool)
+            prompts, real = [tokens] * len(batch), np.ones((len(batch), len(ids)), bool)
             x = backend.xp.where(backend.from_numpy(distinct[batch, :, None]), network.embed(ids[None]), 0.0)
         else:
-            shorter, real = left_padded([ids[distinct[row]].tolist() for row in batch])
+            prompts = [tokens.only(distinct[row]) for row in batch]
+            shorter, real = left_padded([prompt.ids for prompt in prompts])
             x = network.embed(shorter)
-        hidden = final_state(model, Tape(backend, Keep.NOTHING), Value(x), real).data
+        hidden = final_state(model, Tape(backend, Keep.NOTHING), Value(x), real, prompts).data
         states = finite_on_host(backend, "hidden states", hidden).reshape(len(batch), -1).astype(np.float64)
         scores[batch] += (states - ranked.hidden) @ ranked.score.direction  # so no logits are needed
     return scores[back].reshape(kept.shape[:-1])

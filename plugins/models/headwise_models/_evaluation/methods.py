@@ -12,8 +12,9 @@ from headwise._tape import Keep, Observer, Op, Pass, Tape, Value
 from headwise.backend import Array
 from headwise_models._attribution import Floats, finite_on_host
 from headwise_models._decoder import Decoder
-from headwise_models._prompts import Question, left_padded
+from headwise_models._prompts import Question, left_padded, type_option
 from headwise_models._scores import Score
+from headwise_models._tokenizer import Tokens
 
 METHODS = {
     "attnlrp": "AttnLRP",
@@ -36,9 +37,9 @@ def has_only_softmax_layers(model: Any) -> bool:
     return not any(isinstance(module, GatedDeltaNet) for _, module in model._network.named_modules())
 
 
-def final_state(model: Any, tape: Tape, x: Value, real: NDArray[np.bool_]) -> Value:
-    """What the model's head reads, for left-padded rows: (N, 1, width) or (N, width)."""
-    options = {"last": 1} if isinstance(model._network, Decoder) else {}
+def final_state(model: Any, tape: Tape, x: Value, real: NDArray[np.bool_], rows: Sequence[Tokens]) -> Value:
+    """What the model's head reads, for the left-padded `rows`: (N, 1, width) or (N, width)."""
+    options = {"last": 1} if isinstance(model._network, Decoder) else type_option(rows)
     return tape.run("", model._network, x, padding_mask=real, **options)
 
 
@@ -69,7 +70,7 @@ def rank_tokens(model: Any, questions: Sequence[Question], methods: Sequence[str
     keep = Keep.EVERYTHING if "gradient_x_input" in methods else Keep.MODIFIED_GRADIENT
     tape = Tape(backend, keep, attention if "rollout" in methods else None)
     x = tape.input(network.embed(ids))
-    output = final_state(model, tape, x, real)
+    output = final_state(model, tape, x, real, [question.tokens for question in questions])
     hidden = backend.xp.reshape(output.data, (len(questions), -1))
     choose = getattr(model, "_score", model._readout.score)  # a classifier with one logit has its own
     scores = [

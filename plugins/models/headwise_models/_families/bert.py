@@ -39,7 +39,7 @@ _UNUSED = r".*\.embeddings\.(position|token_type)_ids"
 
 
 class _Stem(Part):
-    """Adds positions and the embedding of the first token type, if there are types, and normalises."""
+    """Adds positions and the embeddings of the token types, if there are types, and normalises."""
 
     def __init__(self, width: int, positions: int, types: int, eps: float) -> None:
         super().__init__()
@@ -47,10 +47,11 @@ class _Stem(Part):
         self.type_embedding = Parameter(np.zeros((types, width), np.float32)) if types else None
         self.norm = LayerNorm(width, eps, **BLANK)
 
-    def _wire(self, tape: Tape, x: Value, *, padding_mask: Padding | None = None) -> Value:
+    def _wire(self, tape: Tape, x: Value, *, padding_mask: Padding | None = None, token_types: Any = None) -> Value:
         added = lookup(tape.backend, self.position_embedding.data, token_positions(x.shape[1], padding_mask, 0))
         if self.type_embedding is not None:
-            added = added + self.type_embedding.data[0, :]
+            types = np.zeros(1, np.int64) if token_types is None else token_types
+            added = added + lookup(tape.backend, self.type_embedding.data, types)
         return tape.run("norm", self.norm, tape.apply("positions", AddOp(), x, Value(added)))
 
 
@@ -114,7 +115,7 @@ def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> TextClassifie
     }
     blocks = [f"{prefix}.{block}.{index}" for index in range(len(layers))]
     fill_encoder(checkpoint, network, backend, dtype, outer=outer, blocks=blocks, inner=inner, unused=_UNUSED)
-    return TextClassifier(checkpoint, network, context)
+    return TextClassifier(checkpoint, network, context, types)
 
 
 FAMILIES = [

@@ -1,0 +1,121 @@
+"""A pair typed as "first [SEP] second", against transformers given the two texts."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from classifiers.restated import save_classifier
+from headwise_models import PromptError, evaluate, explain_dataset, load
+from headwise_models._diff_subject import adapt
+from support import relative_error, run_command
+from tiny_models import edit_json
+
+PAIRS = [("the good film", "bad"), ("bad", "the film was badly good !"), ("the film", None)]
+TYPED = [first if second is None else f"{first} [SEP] {second}" for first, second in PAIRS]
+
+
+@pytest.fixture(scope="module", params=["vocab.txt", "tokenizer.json"])
+def saved(request, tmp_path_factory):
+    """The folder, transformers' model, and its inputs for each pair."""
+    folder = tmp_path_factory.mktemp("bert")
+    peer, tokenizer = save_classifier("Bert", folder), transformers.AutoTokenizer.from_pretrained(folder)
+    if request.param == "tokenizer.json":
+        tokenizer.save_pretrained(folder)
+    return folder, peer, [tokenizer(*pair, return_tensors="pt") for pair in PAIRS]
+
+
+@pytest.fixture(scope="module")
+def model(saved):
+    return load(saved[0], dtype="float64")
+
+
+@pytest.fixture(scope="module")
+def expected(saved):
+    return np.concatenate([saved[1](**inputs).logits.detach() for inputs in saved[2]])
+
+
+def test_explanations_have_the_pairs_logit(saved, expected, device, tmp_path):
+    model, options = load(saved[0], device=device, dtype="float64"), {"score": "logit"}
+    for prompts in (TYPED, [inputs.input_ids[0].tolist() for inputs in saved[2]]):
+        batch = model.explain_batch(prompts, targets=[1] * 3, **options)
+        np.testing.assert_allclose([e.score for e in batch], expected[:, 1], 1e-9)
+        for e, prompt in zip(batch, prompts, strict=True):
+            assert (
+                relative_error(model.explain(prompt, target=1, recompute=True, **options).relevance, e.relevance) < 1e-9
+            )
+    (tmp_path / "in.txt").write_text("\n".join(TYPED))
+    explain_dataset(model, tmp_path / "in.txt", tmp_path / "out.jsonl", target=1, **options)
+    scores = [json.loads(line)["score"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    np.testing.assert_allclose(scores, expected[:, 1], 1e-9)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_logits_find_the_types_among_pads_of_any_id(saved, model, expected, side):
+    rows = [inputs.input_ids[0] for inputs in saved[2]]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, True, -1, side).numpy()
+    assert relative_error(model.logits(np.where(ids < 0, 3, ids), padding_mask=ids >= 0), expected) < 1e-9
+
+
+def test_the_callers_own_types(saved, model):
+    ids = saved[2][0].input_ids
+    found = model.logits(ids, token_type_ids=torch.zeros_like(ids))
+    assert relative_error(found, saved[1](ids).logits.detach()) < 1e-9
+    for types in ([[0]], torch.full_like(ids, 2), torch.zeros(ids.shape)):
+        with pytest.raises(PromptError, match="token_type_ids"):
+            model.logits(ids, token_type_ids=types)
+
+
+@pytest.mark.parametrize("deletion", ["zero", "remove"])
+def test_deleting_keeps_each_tokens_type(saved, model, expected, deletion):
+    found = evaluate(model, TYPED, targets=[1] * 3, methods=["attnlrp"], score="logit", deletion=deletion, steps=2)
+    for curve, inputs, whole in zip(found.most_first["attnlrp"], saved[2], expected[:, 1], strict=True):
+        special, x = inputs.input_ids < 5, saved[1].get_input_embeddings()(inputs.input_ids)
+        x, types = x * special[..., None], inputs.token_type_ids
+        x, types = (x, types) if deletion == "zero" else (x[special][None], types[special][None])
+        bare = saved[1](inputs_embeds=x, token_type_ids=types).logits[0, 1].item()
+        assert curve[[0, -1]] == pytest.approx([whole, bare], abs=1e-9)
+
+
+def test_the_diff_runs_the_pair(model, expected):
+    module, x = adapt(model, TYPED[0])
+    assert relative_error(module(x), expected[:1]) < 1e-9
+    assert run_command("diff", "reference", "torch", "--model", model.name, "--text", TYPED[0]).exit_code == 0
+
+
+@pytest.mark.parametrize("case", ["one type", "not an input"])
+def test_a_model_that_takes_no_types(tmp_path, case):
+    peer = save_classifier("Bert", tmp_path, type_vocab_size=1 if case == "one type" else 2)
+    if case == "not an input":
+        edit_json(tmp_path / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    e = load(tmp_path, dtype="float64").explain(TYPED[0], target=1, score="logit")
+    assert e.score == pytest.approx(peer(torch.tensor([e.token_ids])).logits[0, 1].item(), abs=1e-9)
+
+
+def test_without_a_tokenizer_the_config_names_the_separator(saved, expected, tmp_path):
+    save_classifier("Bert", tmp_path)
+    (tmp_path / "vocab.txt").unlink()
+    ids = saved[2][0].input_ids
+    with pytest.warns(UserWarning, match="sep_token_id"):
+        load(tmp_path).explain(ids[0])
+    with pytest.warns(UserWarning, match="sep_token_id"):
+        load(tmp_path).logits(ids)
+    edit_json(tmp_path / "config.json", sep_token_id=3)
+    assert relative_error(load(tmp_path, dtype="float64").logits(ids), expected[:1]) < 1e-9
+
+
+@pytest.mark.hub
+@pytest.mark.large
+def test_a_real_reranker():
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    passages = ["Berlin had 3,520,031 registered inhabitants in 2015.", "Berlin is well known for its museums."]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)([query] * 2, passages, padding=True, return_tensors="pt")
+    logits = transformers.AutoModelForSequenceClassification.from_pretrained(name)(**inputs).logits.detach()
+    model = load(name)
+    assert (
+        relative_error(model.logits(inputs.input_ids, padding_mask=inputs.attention_mask.numpy() == 1), logits) < 1e-5
+    )
+    found = model.explain_batch([f"{query} [SEP] {passage}" for passage in passages])
+    np.testing.assert_allclose([e.score for e in found], logits[:, 0], atol=1e-4)
