@@ -1,0 +1,73 @@
+"""Long generations on the NumPy device, whose one-token kernels are compiled, against transformers."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from headwise_models import _language_model, load
+from headwise_numpy._decoding import Step
+from support import relative_error
+from tiny_models import save_random
+
+STEPS, PROMPT = 48, [5, 9, 200, 31, 77, 140, 8]
+KERNELS = {"linear", "rms_norm", "rope", "silu_gate", "attention"}
+# A product is compiled from 65,536 weights on. The narrowest projections here have 2 x 64 x 528.
+SIZES = {"vocab_size": 300, "hidden_size": 528, "intermediate_size": 192, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 128}
+HEADS = SIZES | {"head_dim": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 8.0}
+ROPE = {"rope_theta": 1e4, "original_max_position_embeddings": 16}
+LATENT = SIZES | {"num_key_value_heads": 6, "kv_lora_rank": 128, "q_lora_rank": 160, "first_k_dense_replace": 1}
+LATENT |= {"qk_nope_head_dim": 56, "qk_rope_head_dim": 16, "v_head_dim": 40, "moe_intermediate_size": 128}
+LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+RECURRENT = HEADS | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+RECURRENT |= {"linear_num_value_heads": 6, "linear_key_head_dim": 64, "linear_value_head_dim": 32}
+FAMILIES = {
+    "GPT2": (
+        {"vocab_size": 300, "n_embd": 264, "n_head": 3, "n_layer": 2, "n_positions": 128},
+        {"linear", "attention"},
+    ),
+    "Llama": (HEADS | {"attention_bias": True, "mlp_bias": True, "rope_parameters": ROPE | LLAMA3}, KERNELS),
+    "Mistral": (HEADS | {"sliding_window": 20}, KERNELS),
+    "Qwen2": (HEADS | {"tie_word_embeddings": True, "rope_parameters": ROPE | YARN}, KERNELS),
+    "Qwen3": (HEADS | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}, KERNELS),
+    "Qwen3_5Text": (RECURRENT, KERNELS),
+    "DeepseekV2": (LATENT, KERNELS - {"attention"}),
+    "DeepseekV3": (
+        LATENT | {"rope_parameters": ROPE | YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}},
+        KERNELS - {"attention"},
+    ),
+}
+
+
+def counted(name, calls):
+    kernel = getattr(Step, name)
+
+    def call(*arguments):
+        calls[name] += 1
+        return kernel(*arguments)
+
+    return call
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
+    options, kernels = FAMILIES[family]
+    config = getattr(transformers, f"{family}Config")(bos_token_id=None, eos_token_id=None, **options)
+    peer = save_random(transformers.AutoModelForCausalLM.from_config, config, tmp_path, noise=0.05)
+    calls, logits, on_host = Counter(), [], _language_model.finite_on_host
+    for name in KERNELS:
+        monkeypatch.setattr(Step, name, counted(name, calls))
+    monkeypatch.setattr(_language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
+
+    found = load(tmp_path, device="numpy").generate(PROMPT, STEPS, no_repeat_ngram_size=1).token_ids
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "no_repeat_ngram_size": 1}
+    expected = peer.generate(torch.tensor([PROMPT]), max_new_tokens=STEPS, **options)
+    assert found == expected.sequences[0, len(PROMPT) :].tolist()
+    assert relative_error(np.concatenate(logits)[:, 0], torch.cat(expected.logits)) < 1e-5
+    assert {name for name in KERNELS if calls[name] >= STEPS - 1} == kernels
+    assert calls["linear"] >= (STEPS - 1) * (1 + 6 * 2)  # the head, and at least six products in each block
