@@ -1,5 +1,6 @@
 """Moves arrays between the host and the backends."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,12 @@ def to_numpy(a: Array) -> NDArray[Any]:
 
 
 def _host_data(a: Any) -> NDArray[Any]:
-    if hasattr(a, "__dlpack__") and not hasattr(a, "__array__"):
-        return np.from_dlpack(a) if a.__dlpack_device__()[0] == _DLPACK_CPU else np.from_dlpack(a, device="cpu")
-    return np.asarray(a)
+    if not hasattr(a, "__dlpack__"):
+        return np.asarray(a)
+    if hasattr(a, "__array__"):
+        with suppress(TypeError):  # as CuPy's arrays raise
+            return np.asarray(a)
+    return np.from_dlpack(a) if a.__dlpack_device__()[0] == _DLPACK_CPU else np.from_dlpack(a, device="cpu")
 
 
 def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Array:

@@ -61,6 +61,19 @@ class GradientReadWithUnitStride(ReferenceBackend):
         return super().attention_backward(misread, call, out, saved, want_bias)
 
 
+def _loaded_by_vectors(x):
+    """As a load of 16 bytes reads it: from the aligned address below."""
+    if not x.flags.c_contiguous or x.shape[-1] % 16 or x.ctypes.data % 16 != x.itemsize:
+        return x
+    return np.roll(x, 1)
+
+
+@wrong("strides", "kernel.attention.causal*unaligned/shifted")
+class ContiguousTakenForAligned(ReferenceBackend):
+    def attention(self, call, keep):
+        return super().attention(replace(call, v=_loaded_by_vectors(call.v)), keep)
+
+
 @wrong("strides", "kernel.attention.full*inset")
 class UnusedSlotsMultipliedByZero(ReferenceBackend):
     def attention(self, call, keep):

@@ -1,6 +1,6 @@
 """What holds whatever the numbers are: shapes and dtypes, any strides, untouched inputs, repeatable results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -71,6 +71,18 @@ def _inset(side: Side, host: Host, dtype: str) -> Array:
     return side.put(np.pad(host, 1, constant_values=np.nan), dtype)[(slice(1, -1),) * host.ndim]
 
 
+def _shifted(side: Side, host: Host, dtype: str) -> Array:
+    """Packed, but one element past an aligned address. A test of contiguity lets it through."""
+    flat = side.put(np.concatenate([[np.nan], host.ravel()]), dtype)
+    return side.backend.xp.reshape(flat[1:], host.shape)
+
+
+def _pitched(side: Side, host: Host, dtype: str) -> Array:
+    """The first columns of a wider array of NaN. It starts at an aligned address, but its later rows do not."""
+    widths = [(0, 0)] * (host.ndim - 1) + [(0, 1 + host.shape[-1] % 2)]
+    return side.put(np.pad(host, widths, constant_values=np.nan), dtype)[..., : host.shape[-1]]
+
+
 def _repeated(host: Host) -> Host:
     """Samples of activations become copies of the first. Parameters, which have fewer axes, stay as they are."""
     return np.broadcast_to(host[:1], host.shape) if host.ndim > 2 else host
@@ -88,9 +100,10 @@ _LAYOUTS: dict[str, Place] = {
     "inset": _inset,
     "broadcast": _broadcast,
 }
+UNALIGNED: dict[str, Place] = {"inset": _inset, "shifted": _shifted, "pitched": _pitched}
 
 
-def strided(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
+def strided(subject: Subject, dtypes: Sequence[str] = ALL, layouts: Mapping[str, Place] = _LAYOUTS) -> None:
     """Views of inputs, parameters and signals give what packed copies give."""
 
     def check(place: Place, trial: Trial) -> None:
@@ -112,7 +125,7 @@ def strided(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
             signals = wide(trial, arriving) if place is _broadcast else views(arriving, trial.wide)
             trial.all_close("relevance of", viewed.relevance(signals, SEEDED), expected, "relevance")
 
-    for layout, place in _LAYOUTS.items():
+    for layout, place in layouts.items():
         case(f"strides/{subject.name}/{layout}", dtypes, subject.size)(partial(check, place))
 
 
