@@ -1,12 +1,14 @@
 from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed.distributed_c10d import BackendConfig
 
 import headwise as hw
 from datasets_io.files import write, write_prompts
 from datasets_io.launching import torchrun
 from headwise_models import explain_dataset
-from headwise_models._datasets.ranks import own_device
+from headwise_models._datasets.ranks import message_device, own_device
 
 # Notes how many prompts each rank explains, and ends with two runs that must stop on both ranks.
 SCRIPT = """
@@ -15,7 +17,7 @@ from torch import distributed
 import headwise as hw
 from headwise_models import explain_dataset, load
 
-distributed.init_process_group("gloo")
+distributed.init_process_group()
 rank, model, seen = distributed.get_rank(), load(sys.argv[1]), []
 inner = model.explain_batch
 
@@ -69,16 +71,47 @@ def test_ranks_share_the_prompts_and_stop_together(checkpoint, model):
 
 @pytest.mark.parametrize(
     ("asked", "given"),
-    [(None, "cpu"), ("torch", "torch"), (" CUDA", "cuda:3"), ("torch:cuda", "torch:cuda:3"), ("cupy", "cupy:3")],
+    [
+        (None, "cpu"),
+        ("torch", "torch"),
+        (" CUDA", "cuda:3"),
+        ("torch:cuda", "torch:cuda:3"),
+        ("cupy", "cupy:3"),
+        ("cupy:tensor-cores", "cupy:3:tensor-cores"),
+        ("Torch : cuda", "torch:cuda:3"),
+        ("hip:", "hip:3"),
+        ("torch:cpu", "torch:cpu"),
+    ],
 )
 def test_each_rank_takes_its_own_gpu(monkeypatch, asked, given):
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert own_device(asked) == given
 
 
-def test_one_gpu_for_several_ranks_is_refused(monkeypatch):
+@pytest.mark.parametrize(
+    ("asked", "advice"),
+    [("cuda:0", "cuda"), ("cupy:0:tensor-cores", "cupy:tensor-cores"), ("cupy: 1 : tensor-cores", "cupy:tensor-cores")],
+)
+def test_one_gpu_for_several_ranks_is_refused(monkeypatch, asked, advice):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    with pytest.raises(hw.ConfigError, match="give 'cuda'"):
-        own_device("cuda:0")
+    with pytest.raises(hw.ConfigError, match=f"give '{advice}'"):
+        own_device(asked)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
-    assert own_device("cuda:1") == "cuda:1"
+    assert own_device(asked) == asked.replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    ("backend", "accelerator", "model", "expected"),
+    [
+        ("undefined", "cpu", "numpy", "cpu"),
+        ("undefined", "cuda", "torch:cuda:2", "cuda:2"),
+        ("undefined", "cuda", "cupy:1:tensor-cores", "cuda:1"),
+        ("undefined", "cuda", "numpy", "cuda"),
+        ("nccl", "cuda", "cupy", "cuda:0"),
+        ("gloo", "cuda", "torch:cuda:2", "cpu"),
+        ("cuda:nccl,cpu:gloo", "cuda", "torch:cuda:2", "cpu"),
+    ],
+)
+def test_messages_lie_where_the_callers_group_can_send_them(monkeypatch, backend, accelerator, model, expected):
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device(accelerator))
+    assert message_device(str(BackendConfig(backend)), model) == expected

@@ -6,6 +6,7 @@ collectives for objects unpickle what arrives.
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -16,7 +17,7 @@ import numpy as np
 
 from headwise import BackendUnavailableError, ConfigError, HeadwiseError, StateError, get_backend
 
-_GPU_NAMES = ("cuda", "hip", "rocm", "cupy", "torch:cuda")
+_GPU = re.compile(r"(?P<kind>cuda|hip|rocm|cupy|torch:cuda|torch:xpu)(?::(?P<index>\d+))?(?P<mode>:.+)?")
 _PATIENCE = timedelta(hours=24)  # a rank waits for the slowest batch, and for a large file of results to be checked
 
 
@@ -26,15 +27,32 @@ def under_torchrun() -> bool:
 
 def own_device(device: str | None) -> str:
     """The device of this rank: a GPU that has no index gets the rank's place on its machine."""
-    name = (device or os.environ.get("HEADWISE_DEVICE", "").strip() or "cpu").strip().lower()
+    asked = device or os.environ.get("HEADWISE_DEVICE", "").strip() or "cpu"
+    name = ":".join(part.strip() for part in asked.lower().split(":")).removesuffix(":")
     if name == "auto":
-        name = get_backend(name).name.rstrip("0123456789").removesuffix(":")
-    if name in _GPU_NAMES:
-        return f"{name}:{os.environ.get('LOCAL_RANK', '0')}"
-    kind = name.rpartition(":")[0]
-    if kind in _GPU_NAMES and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
-        raise ConfigError(f"device {name!r} would put every rank on one GPU; give {kind!r}, and each takes its own")
+        name = get_backend(name).name.removesuffix(":0")
+    if not (gpu := _GPU.fullmatch(name)):
+        return name
+    kind, mode = gpu["kind"], gpu["mode"] or ""
+    if gpu["index"] is None:
+        return f"{kind}:{os.environ.get('LOCAL_RANK', '0')}{mode}"
+    if os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise ConfigError(
+            f"device {name!r} would put every rank on one GPU; give {kind + mode!r}, and each takes its own"
+        )
     return name
+
+
+def message_device(backends: str, model_device: str) -> str:
+    """Where messages must lie for a group with these backends, such as "cpu:gloo,cuda:nccl".
+
+    A group that was started with no backend's name has only that of the machine's accelerator.
+    """
+    kinds = [entry.partition(":")[0] for entry in backends.split(",")]
+    if "cpu" in kinds:
+        return "cpu"
+    gpu = _GPU.fullmatch(model_device)  # torch's current GPU is the first on every rank, unless the caller set it
+    return f"{kinds[0]}:{gpu['index'] or 0}" if gpu else kinds[0]
 
 
 class Ranks:
@@ -81,10 +99,10 @@ def _attempt(work: Callable[[Any], Any], job: Any) -> dict[str, Any]:
 
 
 class _TorchRanks(Ranks):
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, device: str) -> None:
         self._torch, self._distributed = torch, torch.distributed
         self.rank, self.size = self._distributed.get_rank(), self._distributed.get_world_size()
-        self._device = "cuda" if self._distributed.get_backend() == "nccl" else "cpu"
+        self._device = message_device(self._distributed.get_backend_config(), device)
 
     def _send(self, rank: int, message: dict[str, Any]) -> None:
         data = np.frombuffer(bytearray(json.dumps(message).encode()), np.uint8)
@@ -117,7 +135,7 @@ def joined_ranks(device: str) -> Iterator[Ranks]:
         raise BackendUnavailableError("sharing prompts among ranks needs torch: pip install torch") from error
     distributed: Any = torch.distributed
     if distributed.is_initialized():
-        yield _TorchRanks(torch)
+        yield _TorchRanks(torch, device)
         return
     if not under_torchrun():
         yield Ranks()
@@ -127,7 +145,7 @@ def joined_ranks(device: str) -> Iterator[Ranks]:
         torch.cuda.set_device(device.removeprefix("torch:"))
     distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
     try:
-        yield _TorchRanks(torch)
+        yield _TorchRanks(torch, device)
     finally:
         with suppress(RuntimeError):  # a rank that is gone has been reported
             distributed.destroy_process_group()
