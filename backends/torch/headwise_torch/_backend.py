@@ -1,7 +1,7 @@
 """The torch backend."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
-from torch.utils.dlpack import from_dlpack
 
 from headwise import BackendUnavailableError
 from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
-from headwise_torch import _sdpa
+from headwise_torch import _dlpack, _sdpa
+from headwise_torch._modes import STRICT
+from headwise_torch._outside_autograd import is_marked, marked_if_doubtful
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -62,20 +63,29 @@ class TorchBackend(TiledBackend):
         return torch.from_numpy(array).to(dtype=self.dtype(dtype or array.dtype.name)).to(self.device)
 
     def detach(self, array: Array) -> Array:
-        return array.detach() if array.requires_grad else array
+        return array.detach() if array.requires_grad or is_marked(array) else array
+
+    def hand_back(self, output: Array, inputs: Sequence[object], trainable: bool) -> Array:
+        return marked_if_doubtful(output, inputs, trainable)
+
+    def draw_seed(self) -> int:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
 
     def guard(self) -> AbstractContextManager[object]:
-        """A module's dtype holds under autocast too."""
+        """A module's dtype and precision hold whatever torch has been told, autocast included."""
         kind = self.device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            return torch.autocast(kind, enabled=False)
-        return super().guard()
+            return _without_autocast(kind)
+        return STRICT
+
+    def decoding(self, steps: int) -> AbstractContextManager[object]:
+        return STRICT  # so that the switches are set once for a step, not once for each operation
 
     def adopt(self, array: object) -> Array | None:
         if self.device.type != "cuda" or isinstance(array, torch.Tensor) or not hasattr(array, "__dlpack_device__"):
             return None
         kind, index = array.__dlpack_device__()
-        return from_dlpack(array) if kind in _DLPACK_GPUS and index == self.device.index else None
+        return _dlpack.shared(array) if kind in _DLPACK_GPUS and index == self.device.index else None
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -100,9 +110,10 @@ class TorchBackend(TiledBackend):
     # Kernels
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        if bias is None:
-            return functional.linear(x, weight)
-        return functional.linear(x.contiguous(), weight, bias.contiguous())  # else it rounds before adding the bias
+        if bias is not None:
+            x, bias = x.contiguous(), bias.contiguous()  # else it rounds before adding the bias
+        with self.guard():  # a model's head is also run outside any operation
+            return functional.linear(x, weight, bias)
 
     def linear_backward(self, grad: Array, weight: Array) -> Array:
         return grad @ weight.to(grad.dtype)
@@ -147,9 +158,19 @@ class TorchBackend(TiledBackend):
             return super().attention(call, keep)  # two plain products read the cache once for each group of heads
         return _sdpa.forward(self, call, keep) or super().attention(call, keep)
 
+    def attention_weights(self, call: AttentionCall) -> Array:
+        with self.guard():  # they are asked for after the operation
+            return super().attention_weights(call)
+
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
         if saved is not None and grad.dtype == out.dtype:
             return _sdpa.backward(self, grad, call, saved)
         return super().attention_backward(grad, call, out, saved, want_bias)
+
+
+@contextmanager
+def _without_autocast(kind: str) -> Iterator[None]:
+    with STRICT, torch.autocast(kind, enabled=False):
+        yield

@@ -5,12 +5,14 @@ from operator import attrgetter
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from headwise import ConfigError, DeviceError, LRPConfig, Module, inference
 from headwise._tape import Pass
 from headwise_torch._backend import TorchBackend
+from headwise_torch._holders import Holder, check_unchanged
+from headwise_torch._outside_autograd import is_marked, mark
 from headwise_torch._shared_parameter import SharedParameter, standing_in
 
 
@@ -19,32 +21,25 @@ def as_torch_module(module: Module) -> "TorchModule":
     return TorchModule(module)
 
 
-class TorchModule(nn.Module):
+class TorchModule(Holder):
     """What `as_torch_module` returns. Its parameters have the same dotted names as those of `headwise_module`."""
 
     def __init__(self, module: Module) -> None:
-        super().__init__()
         if not isinstance(module, Module):
             raise ConfigError(f"module must be a headwise module, got a {type(module).__name__}")
         _check_on_torch(module)
+        super().__init__({name: SharedParameter.adopt(parameter) for name, parameter in module.named_parameters()})
         self.headwise_module = module
-        self._shared = {name: SharedParameter.adopt(parameter) for name, parameter in module.named_parameters()}
-        for name, parameter in self._shared.items():
-            *path, leaf = name.split(".")
-            holder: nn.Module = self
-            for part in path:
-                if part not in holder._modules:
-                    holder.add_module(part, _Weights())
-                holder = holder.get_submodule(part)
-            holder.register_parameter(leaf, parameter.tensor)  # type: ignore[arg-type]
         super().train(module.is_training)
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, **options: Any) -> Tensor:
         """`options`, such as `padding_mask`, go to the headwise module."""
-        module, parameters, tensors = self.headwise_module, list(self._shared.values()), self._tensors()
+        module = self.headwise_module
         _check_on_torch(module)
+        check_unchanged(self, module)
+        parameters, tensors = list(self._shared.values()), [attrgetter(name)(self) for name in self._shared]
         if not all(isinstance(parameter, SharedParameter) for parameter in parameters):
             raise DeviceError("the module left torch, which ended the sharing; call as_torch_module on it again")
         if not isinstance(x, Tensor):
@@ -58,7 +53,7 @@ class TorchModule(nn.Module):
             else:
                 with inference():
                     y = module(x, **options)
-        return y
+        return mark(y) if is_marked(x) and torch.is_grad_enabled() else y
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -71,27 +66,17 @@ class TorchModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every one of torch's moves and casts comes through here."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._share_again()
+        self._catch_up()
         return self
 
-    def _tensors(self) -> list[Tensor]:
-        return [attrgetter(name)(self) for name in self._shared]
-
-    def _share_again(self) -> None:
+    def _catch_up(self) -> None:
         """torch may have put new tensors in the place of the parameters."""
-        tensors = self._tensors()
-        for parameter, tensor in zip(self._shared.values(), tensors, strict=True):
-            if isinstance(tensor, nn.Parameter):
-                parameter.tensor = tensor
+        self._share_again()
+        parameters = [parameter for parameter in self._shared.values() if isinstance(parameter, SharedParameter)]
+        tensors = [parameter.tensor for parameter in parameters]
         if tensors and not tensors[0].is_meta and isinstance(self.headwise_module.backend, TorchBackend):
-            _follow(self.headwise_module, tensors[0])
-
-
-class _Weights(nn.Module):
-    """Holds the parameters of a sub-module under its name. It is never called."""
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={tuple(p.shape)}" for name, p in self.named_parameters(recurse=False))
+            with standing_in(parameters, tensors):  # torch has moved the tensors themselves
+                _follow(self.headwise_module, tensors[0])
 
 
 class _Call(torch.autograd.Function):
@@ -150,6 +135,6 @@ def _follow(module: Module, tensor: Tensor) -> None:
 
 
 def _after_loading(wrapper: TorchModule, _: object) -> None:
-    wrapper._share_again()
+    wrapper._catch_up()
     for _, module in wrapper.headwise_module.named_modules():
         module._forget()

@@ -1,8 +1,8 @@
 """Attention through torch's fused kernels.
 
 SDPA falls back to a quadratic formula without a word, so operands are first put in the form that the fused kernels
-take, and torch is asked whether one will run. A call that needs a mask is cut into bands of queries, so that no mask
-is ever Lq x Lk.
+take, and torch is asked whether its flash or memory-efficient kernel will run. That form is the one that a GPU demands,
+on every device. A call that needs a mask is cut into bands of queries, so that no mask is ever Lq x Lk.
 """
 
 from collections.abc import Iterator
@@ -10,17 +10,24 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.backends import cuda
 from torch.nn import functional
 
+from headwise import StateError
 from headwise.backend import AttentionCall, AttentionSignals, TiledBackend
+from headwise_torch._modes import STRICT
+
+_ALIGNMENT = 16  # bytes: CUDA's kernels load that many at once
+_MOST_BLOCKS = 65_535  # along a CUDA grid's second and third axes, which the kernels give to samples and heads
 
 
 class _Band(NamedTuple):
     rows: slice
     keys: slice
-    mask: Tensor | None
-    causal: bool
+    causal: bool = False
+    mask: Tensor | None = None
+    blind: Tensor | None = None  # the rows that see no key. `mask` shows them every key, and their results are dropped
 
 
 class _Graph(NamedTuple):
@@ -40,6 +47,8 @@ class _NoFusedKernelError(Exception):
 
 def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Tensor, Saved] | None:
     """The output and what `backward` needs, or None if no fused kernel is right for this call."""
+    if any(unpack_dual(x).tangent is not None for x in (call.q, call.k, call.v)):  # type: ignore[no-untyped-call]
+        raise StateError("attention has no forward-mode derivative; use its backward pass")  # `_run` would drop it
     # The fused backward rebuilds weights from a log-sum-exp, which loses a row whose bias is -1e9 throughout.
     if call.bias is not None or call.scale <= 0 or not _is_finite(call):
         return None
@@ -49,7 +58,7 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
             return graph.out.detach(), Saved(graph)
         out = call.q.new_zeros((*call.q.shape[:3], call.v.shape[3]))
         for band in _bands(backend, call):
-            out[:, :, band.rows] = _run(call, band, False).out
+            out[:, :, band.rows] = _without_blind_rows(_run(call, band, False).out, band)
         return out, Saved(None)
     except _NoFusedKernelError:
         return None
@@ -61,9 +70,7 @@ def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Sa
     d_q = torch.zeros_like(call.q)
     d_k, d_v = (torch.zeros_like(backend.widen(x)) for x in (call.k, call.v))
     for band in _bands(backend, call):
-        rows = grad[:, :, band.rows]
-        if band.mask is not None:
-            rows = rows.masked_fill(~band.mask.any(-1, keepdim=True), 0.0)
+        rows = _without_blind_rows(grad[:, :, band.rows], band)
         d_q[:, :, band.rows], band_k, band_v = _pull(_run(call, band, True), rows)
         d_k[:, :, band.keys] += band_k
         d_v[:, :, band.keys] += band_v
@@ -71,10 +78,11 @@ def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Sa
 
 
 def _is_finite(call: AttentionCall) -> bool:
-    """The CPU kernel can turn a row of NaN scores into zeros, and spreads a NaN through its additive mask."""
-    if call.q.device.type != "cpu":
-        return True
-    operands = (call.q, call.k) if _whole(call) else (call.q, call.k, call.v)
+    """A mask is added to the scores, so it cannot hide a NaN. The CPU kernel can also turn NaN scores into zeros."""
+    whole = _whole(call) is not None
+    if whole and call.q.device.type != "cpu":
+        return True  # to look would be to wait for the GPU
+    operands = (call.q, call.k) if whole else (call.q, call.k, call.v)
     return bool(sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in operands).isfinite())  # type: ignore[union-attr]
 
 
@@ -85,7 +93,7 @@ def _whole(call: AttentionCall) -> _Band | None:
         return None
     if seen.causal and query_count not in (1, key_count):
         return None
-    return _Band(slice(None), slice(None), None, seen.causal and query_count > 1)
+    return _Band(slice(None), slice(None), seen.causal and query_count > 1)
 
 
 def _bands(backend: TiledBackend, call: AttentionCall) -> Iterator[_Band]:
@@ -93,10 +101,16 @@ def _bands(backend: TiledBackend, call: AttentionCall) -> Iterator[_Band]:
     for start in range(0, query_count, backend.tile_rows):
         rows = range(start, min(start + backend.tile_rows, query_count))
         if keys := call.visibility.key_range(rows, query_count, key_count):
-            mask = call.visibility.tile(backend, rows, keys, key_count - query_count)
+            mask, blind = call.visibility.tile(backend, rows, keys, key_count - query_count), None
             if mask is not None:
-                mask = mask.expand(*mask.shape[:2], len(rows), len(keys)).contiguous()
-            yield _Band(slice(rows.start, rows.stop), slice(keys.start, keys.stop), mask, False)
+                blind = ~mask.any(-1, keepdim=True)
+                mask = (mask | blind).expand(*mask.shape[:2], len(rows), len(keys)).contiguous()
+            yield _Band(slice(rows.start, rows.stop), slice(keys.start, keys.stop), False, mask, blind)
+
+
+def _without_blind_rows(rows: Tensor, band: _Band) -> Tensor:
+    """What a kernel gives for a row with no key is its own affair: zeros, the mean of the values, or NaN."""
+    return rows if band.blind is None else rows.masked_fill(band.blind, 0.0)
 
 
 def _run(call: AttentionCall, band: _Band, keep: bool) -> _Graph:
@@ -114,29 +128,33 @@ def _pull(graph: _Graph, grad: Tensor) -> tuple[Tensor, ...]:
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, band: _Band, scale: float) -> Tensor:
-    value_width, on_cpu = v.shape[3], q.device.type == "cpu"
+    value_width = v.shape[3]
     width = max(q.shape[3], value_width)
-    width += 0 if on_cpu else -width % 8  # the kernels want one width, and on a GPU a multiple of 8
+    width += -width % 8  # the kernels want one width, and a multiple of 8
     q, k, v = (_packed(x if x.shape[3] == width else functional.pad(x, (0, width - x.shape[3]))) for x in (q, k, v))
     if not _has_kernel(q, k, v, band):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))  # some cannot share heads
         if not _has_kernel(q, k, v, band):
             raise _NoFusedKernelError
-    out = functional.scaled_dot_product_attention(
-        q, k, v, band.mask, is_causal=band.causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    with STRICT:  # which leaves out cuDNN's kernel
+        out = functional.scaled_dot_product_attention(
+            q, k, v, band.mask, is_causal=band.causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
     return out if width == value_width else out[..., :value_width]
 
 
 def _has_kernel(q: Tensor, k: Tensor, v: Tensor, band: _Band) -> bool:
     if q.device.type == "cpu":
         return bool(cuda.flash_sdp_enabled())  # type: ignore[no-untyped-call]  # this switch covers the CPU too
-    if q.device.type != "cuda":
+    if q.device.type != "cuda" or max(q.shape[:2]) > _MOST_BLOCKS:
         return False
     params = cuda.SDPAParams(q, k, v, band.mask, 0.0, band.causal, q.shape[1] != k.shape[1])
     return cuda.can_use_flash_attention(params) or cuda.can_use_efficient_attention(params)
 
 
 def _packed(x: Tensor) -> Tensor:
-    """With a stride of 1 along the last axis, which `contiguous` does not promise when that axis has size 1."""
-    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+    """With contiguous rows that each start at an aligned address. `contiguous` promises neither."""
+    offsets = (x.data_ptr(), *(step * x.element_size() for step in x.stride()[:3]))
+    if x.stride(3) == 1 and not any(offset % _ALIGNMENT for offset in offsets):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

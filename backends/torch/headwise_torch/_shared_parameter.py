@@ -6,13 +6,14 @@ from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
-from headwise import Parameter
+from headwise import Parameter, StateError
 
 
 class SharedParameter(Parameter):
     """Keeps nothing but `tensor`, so that the value, the gradient and the flag are the same from both sides."""
 
     tensor: Tensor
+    superseded = False  # whether the wrapper now computes this weight, so that `tensor` is not what it uses
 
     @classmethod
     def adopt(cls, parameter: Parameter) -> Self:
@@ -21,10 +22,17 @@ class SharedParameter(Parameter):
             tensor = nn.Parameter(parameter.data, parameter.requires_grad)
             tensor.grad = parameter.grad
             parameter.__class__, parameter.__dict__ = cls, {"tensor": tensor}
-        return cast(Self, parameter)
+        shared = cast(Self, parameter)
+        shared.superseded = False
+        return shared
 
     @property
     def data(self) -> Any:
+        if self.superseded:
+            raise StateError(
+                "a weight of this module is parametrized or replaced in its torch wrapper, so only the wrapper has it; "
+                "merge it with torch.nn.utils.parametrize.remove_parametrizations, or wrap the module again to drop it"
+            )
         return self.tensor.detach()
 
     @data.setter
@@ -58,11 +66,11 @@ def standing_in(parameters: Sequence[SharedParameter], tensors: Sequence[Tensor]
 
     Those need not be the wrapper's own: `torch.func.functional_call` and parametrizations put others in their place.
     """
-    own = [parameter.tensor for parameter in parameters]
+    own = [(parameter.tensor, parameter.superseded) for parameter in parameters]
     for parameter, tensor in zip(parameters, tensors, strict=True):
-        parameter.tensor = tensor.detach().requires_grad_(tensor.requires_grad)
+        parameter.tensor, parameter.superseded = tensor.detach().requires_grad_(tensor.requires_grad), False
     try:
         yield
     finally:
-        for parameter, tensor in zip(parameters, own, strict=True):
-            parameter.tensor = tensor
+        for parameter, before in zip(parameters, own, strict=True):
+            parameter.tensor, parameter.superseded = before

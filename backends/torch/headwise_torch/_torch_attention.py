@@ -7,12 +7,14 @@ from torch import nn
 
 from headwise import ConfigError, MultiHeadAttention
 
+_WEIGHTS = ("in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias")
+
 
 def from_torch_attention(attention: nn.MultiheadAttention, **options: Any) -> MultiHeadAttention:
     """A layer that computes `attention(x, x, x)[0]`, batch first, with a copy of the weights.
 
     `options`, such as `causal`, `device` and `dtype`, go to `MultiHeadAttention`. The device and dtype are by default
-    those of `attention`.
+    those of `attention`. It is not an `nn.Module`: to train it with torch, pass it to `as_torch_module`.
     """
     if not isinstance(attention, nn.MultiheadAttention):
         raise ConfigError(f"attention must be a torch.nn.MultiheadAttention, got a {type(attention).__name__}")
@@ -23,10 +25,12 @@ def from_torch_attention(attention: nn.MultiheadAttention, **options: Any) -> Mu
     }
     if used := [name for name, is_used in unsupported.items() if is_used]:
         raise ConfigError(f"attention was built with {' and '.join(used)}, which MultiHeadAttention does not have")
+    _check_nothing_is_added(attention)
     if attention.dropout and attention.training:
         warnings.warn(f"dropout={attention.dropout} is left out, so the layer matches eval() mode", stacklevel=2)
 
-    tensors = {f"out_proj.{kind}": tensor for kind, tensor in attention.out_proj.named_parameters()}
+    out_proj = {"out_proj.weight": attention.out_proj.weight, "out_proj.bias": attention.out_proj.bias}
+    tensors = {name: tensor for name, tensor in out_proj.items() if tensor is not None}
     trainable = {name: tensor.requires_grad for name, tensor in tensors.items()}
     state = {name: tensor.detach() for name, tensor in tensors.items()}
     for kind, stacked in (("weight", attention.in_proj_weight), ("bias", attention.in_proj_bias)):
@@ -44,3 +48,13 @@ def from_torch_attention(attention: nn.MultiheadAttention, **options: Any) -> Mu
         layer.set_requires_grad(flag, name)
     layer.set_training(attention.training)
     return layer
+
+
+def _check_nothing_is_added(attention: nn.MultiheadAttention) -> None:
+    """Pruning and parametrizations rename a weight, and its attribute still gives the value in use."""
+    names = (name.replace("parametrizations.", "") for name, _ in attention.named_parameters())
+    if others := [name for name in names if not name.startswith(_WEIGHTS)]:
+        raise ConfigError(f"attention has the parameter {others[0]}, which would be left out; merge any adapter first")
+    own_forward = getattr(attention.forward, "__func__", None) is not nn.MultiheadAttention.forward
+    if own_forward or attention._forward_hooks or attention._forward_pre_hooks:
+        warnings.warn("attention's own forward and hooks are left out; only its weights are copied", stacklevel=3)

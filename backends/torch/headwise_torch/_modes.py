@@ -1,0 +1,81 @@
+"""Holds torch's process-wide switches at the settings that the backend's contract needs."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+_Undo = list[Callable[[], None]]
+_cuda: Any = torch.backends.cuda
+_FLOAT32_PRODUCTS: tuple[Any, ...] = (_cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
+
+
+class _Hold:
+    """A context that threads may nest and overlap: the first in sets the switches, and the last out puts them back."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders = threading.Lock(), 0
+        self._undo: _Undo = []
+
+    def __enter__(self) -> None:
+        _untraced(self._take)()
+
+    def __exit__(self, *_: object) -> None:
+        _untraced(self._release)()
+
+    def _take(self) -> None:
+        with self._lock:
+            if not self._holders:
+                for change in (_sum_halves_in_float32, _keep_float32_whole, _leave_out_cudnn_attention):
+                    change(self._undo)
+            self._holders += 1
+
+    def _release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            while self._undo and not self._holders:
+                self._undo.pop()()
+
+
+def _untraced(function: Callable[[], None]) -> Any:
+    """`torch.compile` fails if a switch moves while it traces. As a decorator, `disable` would import the compiler."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function  # type: ignore[no-untyped-call]
+
+
+def _sum_halves_in_float32(undo: _Undo) -> None:
+    """By default cuBLAS may round the partial sums of a 16-bit product to 16 bits."""
+    matmul = _cuda.matmul
+    for name in (*_REDUCTIONS, "allow_fp16_accumulation"):
+        if getattr(matmul, name):
+            undo.append(partial(setattr, matmul, name, True))
+            setattr(matmul, name, False)
+
+
+def _keep_float32_whole(undo: _Undo) -> None:
+    """No TF32 or bfloat16 in a float32 product. torch has an older switch for it too, and raises if they disagree."""
+    before = [products.fp32_precision for products in _FLOAT32_PRODUCTS]
+    if not {"none", "ieee"}.issuperset(before):
+        for products, precision in zip(_FLOAT32_PRODUCTS, before, strict=True):
+            undo.append(partial(_restore_precision, products, precision))
+            products.fp32_precision = "ieee"
+        undo.append(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+        torch.set_float32_matmul_precision("highest")
+
+
+def _restore_precision(products: Any, precision: str) -> None:
+    products.fp32_precision = "none"  # a setting that was inherited from `torch.backends` stays inherited
+    if products.fp32_precision != precision:
+        products.fp32_precision = precision
+
+
+def _leave_out_cudnn_attention(undo: _Undo) -> None:
+    """torch prefers it on an H100. It hides keys with a finite score, and builds a plan for each new length."""
+    if _cuda.cudnn_sdp_enabled():
+        undo.append(partial(_cuda.enable_cudnn_sdp, True))
+        _cuda.enable_cudnn_sdp(False)
+
+
+STRICT = _Hold()
