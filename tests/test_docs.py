@@ -15,7 +15,9 @@ import pytest
 from support import ROOT
 
 PAGES = sorted(
-    [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("backends/*/README.md"), *ROOT.glob("plugins/*/README.md")]
+    page
+    for pattern in ("README.md", "docs/*/*.md", "backends/*/README.md", "plugins/*/README.md")
+    for page in ROOT.glob(pattern)
 )
 BLOCK = re.compile(r"(<!-- not run:[^\n]*-->\s*)?^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -57,5 +59,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_and_ci_runs_its_test_command():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in ROOT.glob("docs/*/*.md") if f"({name_of(page)})" not in readme] == []
     assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in readme

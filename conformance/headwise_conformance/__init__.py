@@ -1,4 +1,4 @@
-"""The suite that every headwise backend passes. See docs/conformance.md.
+"""The suite that every headwise backend passes. See docs/reference/conformance.md.
 
 pytest imports this package in every project on the machine, so its names load when they are first used.
 """

@@ -16,7 +16,7 @@ Device: TypeAlias = str | Backend | None
 
 _BUNDLED = ("numpy", "torch", "cupy")
 _GPU_KINDS = {"cuda": "cuda", "hip": "hip", "rocm": "hip"}
-_CPU_BY_SPEED = ("numpy", "torch")  # as measured in docs/performance.md
+_CPU_BY_SPEED = ("numpy", "torch")  # as measured in docs/reference/performance.md
 _REFERENCE = ReferenceBackend()
 _created: dict[tuple[str, str], Backend] = {}
 

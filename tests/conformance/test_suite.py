@@ -108,7 +108,7 @@ def test_an_expected_infinity_does_not_hide_other_errors():
 
 
 def test_the_page_has_the_table_of_tolerances():
-    lines = (ROOT / "docs" / "conformance.md").read_text(encoding="utf-8").splitlines()
+    lines = (ROOT / "docs" / "reference" / "conformance.md").read_text(encoding="utf-8").splitlines()
     rows = {
         cells[0]: cells[1:] for cells in (line.replace("|", " ").split() or [""] for line in lines if line[:1] == "|")
     }

@@ -1,4 +1,4 @@
-"""docs/writing-a-backend.md: its steps work, and its reference is whole."""
+"""docs/guides/writing-a-backend.md: its steps work, and its reference is whole."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,7 @@ import headwise.backend
 from headwise.plugins import BackendInfo, _Hooks
 from support import ROOT
 
-PAGE = (ROOT / "docs" / "writing-a-backend.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "guides" / "writing-a-backend.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.install

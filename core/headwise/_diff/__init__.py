@@ -1,1 +1,1 @@
-"""Finds the stage at which two backends part. docs/diff.md describes it."""
+"""Finds the stage at which two backends part. docs/guides/diff.md describes it."""

@@ -1,4 +1,4 @@
-"""Saves a module as one safetensors file. docs/modules.md describes the format."""
+"""Saves a module as one safetensors file. docs/reference/modules.md describes the format."""
 
 import inspect
 import json

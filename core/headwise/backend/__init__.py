@@ -1,4 +1,4 @@
-"""The contract between headwise and a backend. See docs/writing-a-backend.md."""
+"""The contract between headwise and a backend. See docs/guides/writing-a-backend.md."""
 
 from headwise.backend._base import Backend
 from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
