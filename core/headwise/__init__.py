@@ -4,7 +4,7 @@ The public interface is what this module, `headwise.functional`, `headwise.backe
 Any name that starts with an underscore is private.
 """
 
-from headwise import functional
+from headwise import _start_up, functional  # noqa: F401 (it must come before the slow imports)
 from headwise._devices import DeviceRecord, devices, get_backend
 from headwise._diff.api import diff, save_trace
 from headwise._diff.result import Diff, StageDiff

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +50,26 @@ def test_what_the_locale_lacks_is_escaped(command):
     variables = os.environ | {"PYTHONIOENCODING": "latin-1"}
     result = subprocess.run(command, input="é😀\r\n".encode("utf-8-sig"), env=variables, capture_output=True)
     assert result.stdout.startswith(b"\xe9\\U0001f600 -> ")
+
+
+def interrupted_on_import(module, folder, *arguments):
+    """Run Python, which gets a real SIGINT when it first asks for `module`."""
+    (folder / "sitecustomize.py").write_text(
+        "import signal, sys\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"sys.addaudithook(lambda e, a: e == 'import' and a[0] == {module!r} and signal.raise_signal(signal.SIGINT))\n"
+    )
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+    return subprocess.run([sys.executable, *arguments], env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("module", ["numpy", "click", "tokenizers"])
+@pytest.mark.parametrize("start", [["-m", "headwise"], [Path(sys.executable).with_name("headwise")]], ids=["-m", "bin"])
+def test_an_interruption_during_start_up_is_quiet(command, module, start, tmp_path):
+    result = interrupted_on_import(module, tmp_path, *start, *command[3:], "hi")
+    assert (result.returncode, result.stdout, result.stderr.strip()) == (130, "", "Interrupted.")
+
+
+def test_another_program_keeps_its_own_interruptions(tmp_path):
+    code = "try:\n import headwise\nexcept KeyboardInterrupt:\n print('caught')"
+    assert interrupted_on_import("numpy", tmp_path, "-c", code).stdout == "caught\n"

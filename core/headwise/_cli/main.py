@@ -7,15 +7,14 @@ from typing import Any
 
 import click
 
-from headwise import __version__
+from headwise import __version__, _start_up
 from headwise._cli.devices import devices_command
 from headwise._cli.diff import diff_command
 from headwise._cli.output import printable
 from headwise._errors import HeadwiseError
 from headwise._registry import registry
 
-# A shell's statuses for SIGINT and SIGPIPE. Click would give 1, which here means that a check failed.
-_INTERRUPTED, _READER_LEFT = 130, 141
+_READER_LEFT = 141  # a shell's status for SIGPIPE. Click would give 1, which here means that a check failed
 
 
 class _BadInput(click.ClickException):
@@ -25,13 +24,14 @@ class _BadInput(click.ClickException):
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            _start_up.finish()
             return super().invoke(ctx)
         except (HeadwiseError, MemoryError) as error:
             lines = (str(error) or "out of memory").splitlines()
             raise _BadInput("\n".join(map(printable, lines))) from error
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
-            ctx.exit(_INTERRUPTED)
+            ctx.exit(_start_up.INTERRUPTED)
         except OSError as error:  # such as a full disk under standard output
             sys.stdout = io.StringIO()  # or else Python would flush it at exit, and fail again
             if isinstance(error, BrokenPipeError):
