@@ -26,7 +26,10 @@ def machine() -> str:
 
 
 def line(row: Row) -> str:
-    cells = [f"**{row.ratios[d]:.3g}{row.unit}**" + (f" ({row.figures[d]})" if row.figures else "") for d in DEVICES]
+    shown = {
+        d: f"**{x:.3g}{row.unit}**" + (f" ({row.figures[d]})" if row.figures else "") for d, x in row.ratios.items()
+    }
+    cells = [shown.get(device, "") for device in DEVICES]
     goals = [f"{goal:g}{row.unit}" + ("" if key == "best" else f" on {key}") for key, goal in row.targets.items()]
     if len(goals) > 1 and len(set(row.targets.values())) == 1:
         goals = [goals[0].replace(f"on {DEVICES[0]}", "on each")]

@@ -120,6 +120,22 @@ def generate() -> Iterator[Row]:
     yield _share("generate, of the bandwidth ceiling", "ceilings.bandwidth", streamed, "GB/s", results)
 
 
+def quota() -> Iterator[Row]:
+    """As in a container whose BLAS has counted the whole machine's cores."""
+    works = {
+        "generate 48 tokens": ("generate", 48),
+        "generate 8 tokens": ("generate", 8),  # too few for the compiled kernels
+        "explain 32 tokens": ("explain", 32),
+        "explain 384 tokens": ("explain", 384),
+    }
+    for work, task in works.items():
+        found = contest({str(n): Contender("models.on_one_core", (n, *task)) for n in (1, 8)}, 3)
+        _check(work, found, found["1"])
+        figures, ratios = {"numpy": _time(found["8"])}, {"numpy": found["8"].median / found["1"].median}
+        peer = f"one thread: {_time(found['1'])}"
+        yield Row(f"{work}, 8 BLAS threads on one core", peer, figures, ratios, {"best": 1.5}, True)
+
+
 def attention() -> Iterator[Row]:
     ours, peers = _ours("kernels.attention", "both ways"), {"SDPA": Contender("kernels.attention_sdpa")}
     yield _race("causal attention both ways, 8 x 2,048 x 64", ours, peers, {"numpy": 0.75, "torch": 0.95}, 41, 3)[0]

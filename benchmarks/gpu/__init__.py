@@ -1,1 +1,1 @@
-"""Conformance, the diff and the benchmarks on a GPU, from a checkout that need not be installed. See docs/reference/gpu.md."""
+"""Conformance, the diff and the benchmarks on a GPU, from a checkout that need not be installed."""

@@ -1,6 +1,7 @@
 """Whole-model work, on SmolLM2-135M."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -59,11 +60,22 @@ def command_lxt() -> Work:
     return _printed_relevance("benchmarks.work.lxt_script", _folder(), PROMPT)
 
 
-def generate(device: str) -> Work:
+def generate(device: str, count: int = 64) -> Work:
     from headwise_models import load
 
     model = load(MODEL, device=device)
-    return lambda: model.generate(_ids(32), 64, stop_at_eos=False).token_ids
+    return lambda: model.generate(_ids(32), count, stop_at_eos=False).token_ids
+
+
+def on_one_core(threads: int, task: str, tokens: int) -> Work:
+    from threadpoolctl import threadpool_limits
+
+    work = {"generate": generate, "explain": explain}[task]("numpy", tokens)
+    threadpool_limits(threads)
+    core = min(os.sched_getaffinity(0))
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+    return work
 
 
 def generate_transformers(compiled: bool) -> Work:

@@ -1,7 +1,7 @@
 """The NumPy backend."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -30,14 +30,18 @@ class NumpyBackend(Kernels):
     def __reduce__(self) -> tuple[Callable[[str], Backend], tuple[str]]:
         return get_backend, ("numpy",)  # a module that is sent to another process uses that one's threads
 
+    def guard(self) -> AbstractContextManager[object]:
+        return super().guard() if _current_step.get() else self._workers.within_cores()
+
     @contextmanager
     def decoding(self, steps: int) -> Iterator[None]:
         if steps < _LEAST_STEPS:
-            yield
+            with self._workers.within_cores():
+                yield
             return
         from headwise_numpy._decoding import Step
 
-        with Step(self._workers) as step:
+        with self._workers.within_cores(), Step(self._workers) as step:
             token = _current_step.set(step)
             try:
                 yield

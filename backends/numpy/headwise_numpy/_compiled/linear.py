@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 
 from headwise.backend import Array
-from headwise_numpy._compiled.atomics import COUNTERS, add, read
+from headwise_numpy._compiled.atomics import COUNTERS, add, read, wait_for
 from headwise_numpy._compiled.copies import transpose
 from headwise_numpy._compiled.product import TILE_ROWS, tile
 from headwise_numpy._compiled.vectors import LANES, array, compiled, helper, load, scratch, store
@@ -85,5 +85,5 @@ def _take_part(x: Array, matrix: Array, out: Array, counters: Array, wait: bool,
     for block in range(blocks - 1, -1, -1):
         if len(x) - read(counters, _TAKEN + _LINE * block) >= _LEAST_JOINED:
             _work_on(x, matrix, out, counters, packed, block)
-    while wait and read(counters, _FINISHED) < blocks * len(x):
-        pass
+    if wait:
+        wait_for(counters, _FINISHED, blocks * len(x))

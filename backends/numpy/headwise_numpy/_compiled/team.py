@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 
 from headwise.backend import Array
-from headwise_numpy._compiled.atomics import COUNTERS, add, exchange, read
+from headwise_numpy._compiled.atomics import COUNTERS, add, exchange, idle, read, wait_for
 from headwise_numpy._compiled.vectors import array, compiled, intrinsic
 
 # Places on the board. The counters have a cache line each.
@@ -87,6 +87,7 @@ def assist(board: Array, expected: Array, rank: int, helpers: int) -> None:
     It reads ahead with real loads, since a processor drops most prefetch hints that come in a burst.
     """
     place = at = 0  # the next piece to read is in this matrix, and starts at this weight of the whole sequence
+    turns = 0
     while not read(board, _DISMISSED):
         if read(board, _UNCLAIMED) > 0:
             _work(board, True)
@@ -95,6 +96,7 @@ def assist(board: Array, expected: Array, rank: int, helpers: int) -> None:
         if place < coming < len(expected):
             place, at = coming, expected[coming, 1] + rank * _GLANCE
         if not coming <= place < len(expected) or at - expected[coming, 1] > _MOST_AHEAD:
+            turns = idle(turns)
             continue
         address, start, stop = expected[place]
         if at >= stop:
@@ -119,5 +121,4 @@ def multiply(board: Array, matrix: Array, x: Array, out: Array) -> None:
     exchange(board, _UNCLAIMED, pieces)
     add(board, _POSTED, 1)
     _work(board, False)
-    while read(board, _FINISHED) < pieces:
-        pass
+    wait_for(board, _FINISHED, pieces)

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import extending, types
@@ -15,6 +14,7 @@ from numba.core import cgutils
 
 from headwise.backend import Array
 from headwise_numpy._compiled import MOST_LANES
+from headwise_numpy._compiled.cache import load_or_compile
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -44,14 +44,7 @@ def array(axes: int, layout: str = "A", dtype: str = "float32", *, written: bool
 def compiled(*arguments: Any, **options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compile a function for these argument types now. It returns nothing, and runs without the GIL."""
     options |= {"nogil": True, "error_model": "numpy"}
-
-    def decorate(function: Callable[..., None]) -> Any:
-        try:
-            return numba.njit(types.void(*arguments), cache=True, **options)(function)
-        except RuntimeError:  # there is no folder to write to
-            return numba.njit(types.void(*arguments), **options)(function)
-
-    return decorate
+    return lambda function: load_or_compile(function, types.void(*arguments), options)
 
 
 def helper(function: _F) -> _F:
