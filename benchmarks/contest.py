@@ -35,6 +35,7 @@ class Result:
 
     added: int
     peak: int
+    first: float  # the seconds of the first call
     answer: list[float] = field(repr=False)
     seconds: list[float] = field(default_factory=list)
 
@@ -83,7 +84,7 @@ class _Process:
 
 
 def contest(contenders: Mapping[str, Contender], rounds: int, calls: int = 1) -> dict[str, Result]:
-    """After one untimed call each, time `rounds` turns of `calls` calls."""
+    """After a first call each, time `rounds` turns of `calls` calls."""
     with ExitStack() as stack:
         processes = {name: _Process(contender, stack) for name, contender in contenders.items()}
         for _ in range(rounds):

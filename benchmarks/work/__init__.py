@@ -5,12 +5,19 @@ that a process loads only its own.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Work = Callable[[], Any]
+
+
+class Timed(NamedTuple):
+    """What work returns if only a part of it counts."""
+
+    seconds: float
+    answer: Any
 
 
 def normal(*shape: int, seed: int = 0) -> NDArray[np.float32]:

@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.work import Work
+from benchmarks.work import Timed, Work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The Eiffel Tower is located in the city of"
@@ -25,10 +26,10 @@ def _ids(length: int) -> list[int]:
     return [int(token) for token in np.random.default_rng(0).integers(100, 20_000, length)]
 
 
-def _folder() -> str:
+def folder(model: str = MODEL) -> str:
     from huggingface_hub import hf_hub_download
 
-    return str(Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent)
+    return str(Path(hf_hub_download(model, "config.json", local_files_only=True)).parent)
 
 
 def explain(device: str, length: int, recompute: bool = False) -> Work:
@@ -42,7 +43,7 @@ def explain(device: str, length: int, recompute: bool = False) -> Work:
 def explain_lxt(length: int) -> Work:
     from benchmarks.work import lxt_script
 
-    model, ids = lxt_script.load(_folder()), _ids(length)
+    model, ids = lxt_script.load(folder()), _ids(length)
     lxt_script.explain(model, ids[:8])
     return lambda: lxt_script.explain(model, ids)
 
@@ -53,11 +54,11 @@ def _printed_relevance(*arguments: str) -> Work:
 
 
 def command(device: str) -> Work:
-    return _printed_relevance("headwise", "explain", _folder(), PROMPT, "--score=logit", "--json", f"--device={device}")
+    return _printed_relevance("headwise", "explain", folder(), PROMPT, "--score=logit", "--json", f"--device={device}")
 
 
 def command_lxt() -> Work:
-    return _printed_relevance("benchmarks.work.lxt_script", _folder(), PROMPT)
+    return _printed_relevance("benchmarks.work.lxt_script", folder(), PROMPT)
 
 
 def generate(device: str, count: int = 64) -> Work:
@@ -65,6 +66,28 @@ def generate(device: str, count: int = 64) -> Work:
 
     model = load(MODEL, device=device)
     return lambda: model.generate(_ids(32), count, stop_at_eos=False).token_ids
+
+
+def decode(device: str, name: str) -> Work:
+    """The 64 steps that follow a prompt of 32 tokens."""
+    from headwise_models import load
+
+    model = load(name, device=device)
+
+    def work() -> Timed:
+        tokens = model.stream(_ids(32), 65, stop_at_eos=False)
+        first, start = next(tokens), time.perf_counter()
+        ids = [token.id for token in (first, *tokens)]
+        return Timed(time.perf_counter() - start, ids)
+
+    return work
+
+
+def read_prompt(device: str, name: str) -> Work:
+    from headwise_models import load
+
+    model = load(name, device=device)
+    return lambda: model.generate(_ids(512), 1).token_ids
 
 
 def on_one_core(threads: int, task: str, tokens: int) -> Work:
@@ -82,7 +105,7 @@ def generate_transformers(compiled: bool) -> Work:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(_folder(), dtype=torch.float32, attn_implementation="sdpa")
+    model = AutoModelForCausalLM.from_pretrained(folder(), dtype=torch.float32, attn_implementation="sdpa")
     model.generation_config.eos_token_id = None
     if compiled:
         model.generation_config.cache_implementation = "static"
