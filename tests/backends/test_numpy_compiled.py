@@ -1,5 +1,6 @@
 import gc
 import os
+import platform
 import subprocess
 import sys
 import weakref
@@ -77,12 +78,12 @@ def test_attention_equals_the_formula(sizes, causal, window, padded, threads):
 
 @settings(deadline=None, derandomize=True, max_examples=60)
 @given(
-    sizes=st.tuples(st.integers(1, 200), st.integers(2, 1536), st.integers(1, 15)),
+    sizes=st.tuples(st.integers(1, 200), st.integers(2, 1700), st.integers(2, 500)),
     layout=st.sampled_from(["rows", "columns", "part"]),
 )
 def test_a_product_is_right_and_does_not_depend_on_who_helps(sizes, layout):
-    rng, (rows, depth, vectors) = np.random.default_rng(sizes), sizes
-    x, matrix = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth + 1), (depth, 32 * vectors + 3)))
+    rng, (rows, depth, width) = np.random.default_rng(sizes), sizes
+    x, matrix = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth + 1), (depth, width + 3)))
     x, matrix = x[:, 1:], matrix[:, 3:]
     matrix = {"rows": np.ascontiguousarray, "columns": np.asfortranarray, "part": np.asarray}[layout](matrix)
     assert COMPILED._compiles_product(x, matrix)
@@ -103,18 +104,36 @@ def test_the_gate_is_accurate_over_the_whole_range():
     np.testing.assert_array_equal(found, np.where(extremes < 0, 0, extremes))
 
 
-def test_the_widest_vectors_give_the_same(tmp_path):
-    code = """
+OTHER_PROCESSOR = """
+import platform
 from llvmlite import binding
-import numba
-numba.njit(lambda: 0)()  # Numba now knows the real processor, and splits vectors that it is too narrow for
-real, binding.get_host_cpu_features = binding.get_host_cpu_features, lambda: {"avx512f": True}
-from headwise_numpy._compiled.vectors import LANES
-binding.get_host_cpu_features = real
-import headwise_conformance
-print(LANES, headwise_conformance.run("numpy", ["model_size", "kernel.attention*1025*float32"]).failures)
+binding.get_host_cpu_name = lambda: {name!r}
+binding.get_host_cpu_features = lambda: binding.FeatureMap(dict.fromkeys({features!r}, True))
+if {triple!r}:
+    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+    binding.get_process_triple = lambda: {triple!r}
 """
-    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "32 []"
+
+
+def as_on(folder, name, features, triple=""):
+    """Variables under which every Python process, the compiler's included, takes itself to be on that processor."""
+    (folder / "sitecustomize.py").write_text(OTHER_PROCESSOR.format(name=name, features=features, triple=triple))
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path]), "NUMBA_CACHE_DIR": str(folder)}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="its code is for x86-64")
+def test_narrow_vectors_and_the_oldest_processor_give_the_same(tmp_path):
+    code = """
+import numpy as np, headwise_conformance
+from headwise_numpy._products import Matrix, loops, product
+from headwise_numpy._threads import Workers
+halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)[None]
+found = product(Workers(), np.ones((1, 1), np.float32), Matrix.of(halves, "float16"), None)
+np.testing.assert_array_equal(found, halves.astype(np.float32))
+report = headwise_conformance.run("numpy", ["model_size", "kernel.attention*1025*float32"])
+print(loops("linear").LANES, report.failures)
+"""
+    assert python(code, **as_on(tmp_path, "x86-64", ["sse2"])) == "16 []"
 
 
 @pytest.mark.hub

@@ -13,7 +13,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import headwise as hw
-from headwise_numpy import _blas, _cores, _threads
+from headwise_numpy import _blas, _cores, _loops, _threads
 from headwise_numpy._backend import NumpyBackend
 
 V2 = "1 0 0:1 {top} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
@@ -119,21 +119,43 @@ def test_a_mac_uses_every_core_and_holds_accelerate_to_one(monkeypatch):
 
 def test_a_damaged_kernel_is_compiled_again(tmp_path):
     code = """
-import numpy as np, headwise as hw
+import sys, numpy as np, headwise as hw
 x = np.random.default_rng(0).standard_normal((1, 512, 1024), np.float32)
 np.testing.assert_allclose(hw.RMSNorm(1024, device="numpy")(x), hw.RMSNorm(1024, device="reference")(x), 1e-5)
+assert "numba" not in sys.modules
 """
 
-    def run():
-        subprocess.run([sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
-        return {path: path.read_bytes() for path in sorted(tmp_path.rglob("*.nbc"))}
+    def messages():
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", code], env=variables, check=True, capture_output=True).stderr
 
-    first, second = run()
-    first.write_bytes(b"")
-    content = bytearray(second.read_bytes())
-    content[len(content) // 3] ^= 1
-    second.write_bytes(content)
-    mended = run()
-    assert mended[first]
-    assert mended[second] != content
-    assert run() == mended
+    assert messages().startswith(b"Compiling headwise's kernels")
+    [file] = tmp_path.rglob("*.nbc")
+    file.write_bytes(b"")
+    assert messages().startswith(b"Compiling headwise's kernels")
+    assert messages() == b""
+
+
+@pytest.mark.parametrize("damaged", [lambda b: b[:-1], lambda b: b"C" + b[1:], lambda b: bytes(4)])
+def test_a_changed_file_is_not_trusted(tmp_path, monkeypatch, damaged):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    _loops._write("a.nbc", b"code")
+    assert _loops._read("a.nbc") == b"code"
+    [file] = tmp_path.rglob("*.nbc")
+    file.write_bytes(damaged(file.read_bytes()))
+    assert _loops._read("a.nbc") is None
+
+
+def test_kernels_work_with_nowhere_to_keep_them(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
+    assert _loops._write("a.nbc", b"code") == b"code"
+    assert _loops._read("a.nbc") is None
+
+
+def test_a_wrong_array_never_reaches_machine_code():
+    gates = _loops.loops("gates")
+    good = np.zeros((2, gates.WIDTH), np.float32)
+    for bad in (good.astype(float), good[0], good[::-1], np.broadcast_to(good, good.shape), None):
+        with pytest.raises(TypeError, match="argument 2"):
+            gates.silu_gate(good, good, bad)

@@ -3,23 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from headwise import Backend, get_backend
 from headwise.backend import Array, AttentionCall
-from headwise_numpy._compiled import MOST_LANES
+from headwise_numpy._decoding import Step
 from headwise_numpy._kernels import Kernels
+from headwise_numpy._loops import MOST_LANES
 
-if TYPE_CHECKING:
-    from headwise_numpy._decoding import Step
-
-_LEAST_STEPS = 48  # about as many as win back the time that importing Numba takes
+_LEAST_STEPS = 48  # a shorter generation is not worth compiling for
 _LEAST_WEIGHTS = 1 << 16
-_MOST_KEYS = 1024  # beyond it, BLAS is as fast
+_MOST_KEYS = 1024  # beyond it, threads that share the heads are faster
 _FLOAT32 = np.dtype(np.float32)
-_current_step: "ContextVar[Step | None]" = ContextVar("headwise_numpy_step", default=None)
+_current_step: ContextVar[Step | None] = ContextVar("headwise_numpy_step", default=None)
 
 
 class NumpyBackend(Kernels):
@@ -35,13 +33,7 @@ class NumpyBackend(Kernels):
 
     @contextmanager
     def decoding(self, steps: int) -> Iterator[None]:
-        if steps < _LEAST_STEPS:
-            with self._workers.within_cores():
-                yield
-            return
-        from headwise_numpy._decoding import Step
-
-        with self._workers.within_cores(), Step(self._workers) as step:
+        with self._workers.within_cores(), Step(self._workers, steps >= _LEAST_STEPS) as step:
             token = _current_step.set(step)
             try:
                 yield
@@ -77,10 +69,12 @@ class NumpyBackend(Kernels):
         return super().attention(call, keep)
 
 
-def _step_for(*arrays: Array) -> "Step | None":
-    """The step that is under way, if its loops can read these arrays."""
-    if step := _current_step.get():
-        for array in arrays:
-            if array.dtype != _FLOAT32 or not array.flags.aligned:
-                return None
+def _step_for(*arrays: Array) -> Step | None:
+    """The step of a long generation that is under way, if its loops can read these arrays."""
+    step = _current_step.get()
+    if step is None or not step.long:
+        return None
+    for array in arrays:
+        if array.dtype != _FLOAT32 or not array.flags.aligned:
+            return None
     return step

@@ -43,6 +43,12 @@ def empty_like(x: Array) -> Array:
     return empty([x.shape[axis] for axis in order], x.dtype).transpose(np.argsort(order))
 
 
+def aligned_zeros(count: int) -> Array:
+    """Float32 zeros that start on a cache line."""
+    memory = np.zeros(count + _CACHE_LINE // 4, np.float32)
+    return memory[-memory.ctypes.data % _CACHE_LINE // 4 :][:count]
+
+
 def idle_bytes() -> int:
     return sum(size * len(spare) for size, spare in _idle.copy().items())
 

@@ -1,4 +1,4 @@
-"""One step of a long generation: compiled kernels, and a team of threads that the first large product calls up."""
+"""One step of a generation: compiled kernels, and a team of threads that the first large product calls up."""
 
 import weakref
 from contextlib import ExitStack
@@ -7,62 +7,68 @@ from itertools import count
 import numpy as np
 
 from headwise.backend import Array, AttentionCall
-from headwise_numpy._compiled import gates, norms, team, token
-from headwise_numpy._compiled.vectors import LANES
+from headwise_numpy._loops import MOST_LANES, loops
+from headwise_numpy._products import Matrix
 from headwise_numpy._threads import Workers
 
-_MOST_HELPERS = 7  # a few cores draw all the bandwidth that there is
+MOST_HELPERS = 7  # a few cores draw all the bandwidth that there is
 _step_before: list[weakref.ref[Array]] = []  # the weights that it used, in order
 
 
 class Step(ExitStack):
-    """A context that dismisses its helpers when it ends."""
+    """A context that dismisses its helpers when it ends. `long` says that even tiny kernels repay compiling."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, long: bool) -> None:
         super().__init__()
-        self._workers = workers
+        self._workers, self.long = workers, long
         self._weights: list[Array] = []
-        self._board = team.new_board()
 
-    def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
+    def linear(self, x: Array, weight: Array, bias: Array | None, dtype: str = "float32") -> Array:
         if not self._weights:
             self._call_up()
         self._weights.append(weight)
         y = np.empty(len(weight), np.float32)
-        team.multiply(self._board, weight, x.ravel(), y)
+        loops("team").multiply(self._board, *Matrix.of(weight, dtype)[:2], x.ravel(), y)
         if bias is not None:
             y += bias
         return y.reshape(*x.shape[:-1], -1)
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
         y, inverse_std = np.empty(x.shape, np.float32), np.empty((1,) * x.ndim, np.float32)
-        norms.rms_norm(x.ravel()[None], weight.ravel(), eps, y.reshape(1, -1), inverse_std.ravel())
+        loops("norms").rms_norm(x.ravel()[None], weight.ravel(), eps, y.reshape(1, -1), inverse_std.ravel())
         return y, inverse_std
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
         out = np.empty(x.shape, np.float32)
-        token.rope(x, cos, sin, interleaved, out)
+        loops("token").rope(np.ascontiguousarray(x[0, :, 0]), cos.ravel(), sin.ravel(), interleaved, out[0, :, 0])
         return out
 
     def silu_gate(self, gate: Array, up: Array) -> Array:
-        out = np.empty(gate.shape, np.float32)
-        gates.silu_gate(gate.ravel().reshape(-1, LANES), up.ravel().reshape(-1, LANES), out.reshape(-1, LANES))
+        out, gates = np.empty(gate.shape, np.float32), loops("gates")
+        gates.silu_gate(*(array.ravel().reshape(-1, gates.WIDTH) for array in (gate, up, out)))
         return out
 
     def attention(self, call: AttentionCall) -> Array:
         out = np.empty((*call.q.shape[:3], call.v.shape[3]), np.float32)
-        token.attention(call.q, call.k, call.v, call.scale, out)
+        k, v = (x[0] if x[0, 0].flags.c_contiguous else np.ascontiguousarray(x[0]) for x in (call.k, call.v))
+        scores = np.empty(k.shape[1] + MOST_LANES, np.float32)
+        loops("token").attention(np.ascontiguousarray(call.q[0, :, 0]), k, v, call.scale, out[0, :, 0], scores)
         return out
 
     def _call_up(self) -> None:
+        team = loops("team")
+        self._board = np.zeros(team.BOARD_SIZE, np.int64)
         self._expected = [weight for known in _step_before if (weight := known()) is not None]  # alive while it is read
-        sequence, helpers, ranks = team.sequence(self._expected), min(self._workers.count() - 1, _MOST_HELPERS), count()
+        sequence = np.zeros((len(self._expected), 3), np.int64)
+        for index, weight in enumerate(self._expected):
+            team.enter(sequence, index, weight.view(np.uint8))
+        helpers, ranks = min(self._workers.count() - 1, MOST_HELPERS), count()
         self.callback(_remember, self._weights)
         self.enter_context(
             self._workers.alongside(
                 lambda: team.assist(self._board, sequence, next(ranks), helpers),
                 helpers,
-                lambda: team.dismiss(self._board),
+                lambda: self._board.put(team.DISMISSED, 1),
             )
         )
 

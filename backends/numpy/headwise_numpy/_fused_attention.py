@@ -7,20 +7,20 @@ import numpy as np
 
 from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
 from headwise.backend._arrays import LEAST_EPSILON
-from headwise_numpy import _buffers
+from headwise_numpy import _buffers, _loops
 
 _JOBS_PER_WORKER = 8  # so that a slow core holds nobody up for long
 _MOST_STRIPES = 4  # each stripe has its own sums for k and v
 
 
 class FusedAttention(TiledBackend):
-    _least_fused_scores = 1 << 20  # below it, a whole model saves less time than importing Numba takes
+    _least_fused_scores = 1 << 20  # below it, a whole model saves less time than compiling takes
     _least_fused_queries = 24  # fewer would leave most lanes idle
 
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
         if not self._fuses(call):
             return super().attention(call, keep)
-        from headwise_numpy._compiled import attention as loops
+        loops = _loops.loops("attention")
 
         batch, heads, query_count, _ = call.q.shape
         # Tokens before heads in memory, so that merging the heads afterwards copies nothing.
@@ -80,8 +80,7 @@ class FusedAttention(TiledBackend):
         epsilon: float = 0.0,
         only_values: bool = False,
     ) -> AttentionSignals:
-        from headwise_numpy._compiled import attention as loops
-        from headwise_numpy._compiled.vectors import scratch
+        loops = _loops.loops("attention")
 
         # A job owns the sums of its key/value heads. Where those do not share out evenly, each is dealt into stripes.
         workers, (batch, kv_heads, key_count, width), value_width = self.worker_count(), call.k.shape, out.shape[3]
@@ -94,8 +93,11 @@ class FusedAttention(TiledBackend):
             (*_operands(call), out, statistics, _aligned(signal), epsilon, only_values),
         )
         d_k, d_v = (
-            [scratch(batch * kv_heads * key_count, w).reshape(*call.k.shape[:3], -1) for _ in range(stripes)]
-            for w in (width, value_width)
+            [
+                _buffers.aligned_zeros(batch * kv_heads * key_count * w).reshape(*call.k.shape[:3], -1)
+                for _ in range(stripes)
+            ]
+            for w in (width + -width % loops.LANES, value_width + -value_width % loops.LANES)
         )
 
         def work(job: tuple[Array, int]) -> None:

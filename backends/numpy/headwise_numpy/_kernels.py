@@ -7,13 +7,13 @@ import numpy as np
 
 from headwise.backend import Array, ReferenceBackend
 from headwise_numpy import _buffers, _elementwise
-from headwise_numpy._compiled import MOST_LANES
 from headwise_numpy._fused_attention import FusedAttention
+from headwise_numpy._loops import MOST_LANES, loops
+from headwise_numpy._products import Matrix, product
 from headwise_numpy._threads import Workers
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 16  # elements of each array in one job: a handful of such chunks fit in a core's cache
-_MOST_DEPTH = 1536  # terms in each sum of a product: with more, BLAS is as fast as the compiled one
 _THREADED_ROWS = 128  # from here on a product is split among our own threads
 
 
@@ -52,25 +52,17 @@ class Kernels(FusedAttention, _Formulas):
     # Linear
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        y = self._product(x, weight.T)
-        if bias is not None:
-            y += bias
-        return y
+        return self._product(x, weight.T, bias)
 
     def linear_backward(self, grad: Array, weight: Array) -> Array:
-        return self._product(grad, weight)
+        return self._product(grad, weight, None)
 
-    def _product(self, x: Array, matrix: Array) -> Array:
+    def _product(self, x: Array, matrix: Array, bias: Array | None) -> Array:
         """BLAS's own threads spin for a while after a product, and would hold up ours in the next kernel."""
         rows = _rows(x)
         if self._compiles_product(rows, matrix):
-            from headwise_numpy._compiled import linear
-
-            y = _buffers.empty((len(rows), matrix.shape[1]), np.float32)
-            task = (np.ascontiguousarray(rows), matrix, y, linear.new_counters(matrix))
-            self._workers.lend(lambda: linear.take_part(*task, False))
-            linear.take_part(*task, True)
-        elif 1 < len(rows) < _THREADED_ROWS and matrix.flags.f_contiguous:
+            return product(self._workers, rows, Matrix.of(matrix), bias).reshape(*x.shape[:-1], -1)
+        if 1 < len(rows) < _THREADED_ROWS and matrix.flags.f_contiguous:
             # With few rows, packing the weight is most of the work, and BLAS does that twice as fast in this order.
             y = np.ascontiguousarray((matrix.T @ rows.T).T)
         elif len(rows) < _THREADED_ROWS or rows.size * matrix.shape[1] < 1 << 24:
@@ -82,14 +74,15 @@ class Kernels(FusedAttention, _Formulas):
                 np.matmul(rows[start : start + step], matrix, out=y[start : start + step])
 
             self.run_jobs(work, range(0, len(rows), step))
+        if bias is not None:
+            y += bias
         return y.reshape(*x.shape[:-1], -1)
 
     def _compiles_product(self, rows: Array, matrix: Array) -> bool:
         return (
             len(rows) >= self._least_compiled_tokens
             and matrix.size >= self._least_compiled_weights
-            and len(matrix) == rows.shape[1] <= _MOST_DEPTH
-            and matrix.shape[1] % MOST_LANES == 0
+            and len(matrix) == rows.shape[1]
             and _float32_rows(rows, matrix.T if matrix.flags.f_contiguous else matrix)
         )
 
@@ -97,10 +90,8 @@ class Kernels(FusedAttention, _Formulas):
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:
         if not center and bias is None and self._compiles_norm(x, weight):
-            from headwise_numpy._compiled.norms import rms_norm
-
             y, inverse_std = _buffers.empty(x.shape, np.float32), np.empty((*x.shape[:-1], 1), np.float32)
-            rms_norm(_rows(x), weight, eps, _rows(y), inverse_std.ravel())
+            loops("norms").rms_norm(_rows(x), weight, eps, _rows(y), inverse_std.ravel())
             return y, inverse_std
         if center:
             x = x - x.mean(axis=-1, keepdims=True)
@@ -114,10 +105,8 @@ class Kernels(FusedAttention, _Formulas):
     def norm_modified_backward(self, grad: Array, weight: Array, inverse_std: Array, center: bool) -> Array:
         by_row = inverse_std.shape[:-1] == grad.shape[:-1]
         if not center and by_row and self._compiles_norm(grad, weight) and _float32_rows(inverse_std.ravel()):
-            from headwise_numpy._compiled.norms import rms_norm_modified_backward
-
             d_x = _buffers.empty(grad.shape, np.float32)
-            rms_norm_modified_backward(_rows(grad), weight, inverse_std.ravel(), _rows(d_x))
+            loops("norms").rms_norm_modified_backward(_rows(grad), weight, inverse_std.ravel(), _rows(d_x))
             return d_x
         d_x = np.multiply(grad, weight, out=_buffers.empty_like(grad))
         if center:
@@ -133,9 +122,7 @@ class Kernels(FusedAttention, _Formulas):
         out, pairs = _buffers.empty_like(x), cos.shape[-1]
         large = x.ndim == 4 and x.shape[0] * x.shape[2] >= self._least_compiled_tokens
         if large and not interleaved and pairs % MOST_LANES == 0 and _float32_rows(x, cos, sin, out):
-            from headwise_numpy._compiled.rope import rope
-
-            rope(x, *(np.broadcast_to(table, (*x.shape[:3], pairs)) for table in (cos, sin)), out)
+            loops("rope").rope(x, *(np.broadcast_to(table, (*x.shape[:3], pairs)) for table in (cos, sin)), out)
         else:
             _elementwise.rope(x, cos, sin, interleaved, out)
         if 2 * pairs < x.shape[-1]:
@@ -171,10 +158,10 @@ class Kernels(FusedAttention, _Formulas):
         size = inputs[0].size
         if size < self._least_compiled_gate or size % MOST_LANES or not _float32_rows(*inputs):
             return self._in_chunks(getattr(_elementwise, name), count, *inputs)
-        from headwise_numpy._compiled import gates, vectors
+        gates = loops("gates")
 
         def kernel(*pieces: Array) -> None:
-            getattr(gates, name)(*(np.ascontiguousarray(piece).reshape(-1, vectors.LANES) for piece in pieces))
+            getattr(gates, name)(*(np.ascontiguousarray(piece).reshape(-1, gates.WIDTH) for piece in pieces))
 
         return self._in_chunks(kernel, count, *inputs)
 

@@ -1,7 +1,5 @@
 """Counters that threads share in compiled code: the elements of an int64 array. And a way to wait for one."""
 
-import ctypes
-import sys
 from typing import Any
 
 from llvmlite import binding, ir
@@ -12,8 +10,7 @@ from headwise_numpy._compiled.vectors import address, array, helper, intrinsic
 
 COUNTERS = array(1, "C", "int64", written=True)
 _SPINS = 256  # well under a microsecond, which is what a call to the system takes
-_YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-binding.add_symbol("headwise_yield", ctypes.cast(_YIELD, ctypes.c_void_p).value)  # by name, so that it can be cached
+binding.add_symbol("headwise_yield", 1)  # Numba wants an address, though nothing runs here. `_loops` gives the real one
 
 
 def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:

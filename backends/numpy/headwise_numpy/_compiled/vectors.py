@@ -7,16 +7,17 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
 from headwise.backend import Array
-from headwise_numpy._compiled import MOST_LANES
-from headwise_numpy._compiled.cache import load_or_compile
+from headwise_numpy._loops import MOST_LANES
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 # Two registers wide: six such sums fill the 16 registers of AVX2 and hide the latency of its multiply-add.
 LANES = MOST_LANES if binding.get_host_cpu_features().get("avx512f") else 16
@@ -27,7 +28,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-_VECTOR = _VectorType(f"float32x{LANES}")
+VECTOR = _VectorType(f"float32x{LANES}")
 
 
 @extending.register_model(_VectorType)
@@ -42,22 +43,19 @@ def array(axes: int, layout: str = "A", dtype: str = "float32", *, written: bool
 
 
 def compiled(*arguments: Any, **options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Compile a function for these argument types now. It returns nothing, and runs without the GIL."""
-    options |= {"nogil": True, "error_model": "numpy"}
-    return lambda function: load_or_compile(function, types.void(*arguments), options)
+    """Compile a function for these argument types now. It returns nothing. If it is public, `loops` offers it."""
+    return cast(Any, numba.njit(types.void(*arguments), **_OPTIONS, **options))  # type: ignore[no-any-return]
 
 
 def helper(function: _F) -> _F:
     """A function that only compiled code calls."""
-    return cast(_F, extending.register_jitable(error_model="numpy")(function))
+    return cast(_F, extending.register_jitable(**_OPTIONS)(function))
 
 
 @helper
 def scratch(rows: int, width: int) -> Array:
-    """Zeros that start on a cache line, with `width` rounded up to whole vectors."""
-    size = rows * (width + -width % LANES)
-    memory = np.zeros(size + 16, np.float32)
-    return memory[-np.intp(memory.ctypes.data) % 64 // 4 :][:size].reshape(rows, -1)
+    """Zeros with `width` rounded up to whole vectors. Every array that a loop makes starts on a cache line."""
+    return np.zeros((rows, width + -width % LANES), np.float32)
 
 
 def _filled(builder: Any, number: Any) -> Any:
@@ -70,12 +68,12 @@ def _lanewise(emit: Callable[..., Any], *kinds: Any) -> tuple[Any, Callable[...,
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vectors = [
-            value if kind == _VECTOR else _filled(builder, context.cast(builder, value, kind, types.float32))
+            value if kind == VECTOR else _filled(builder, context.cast(builder, value, kind, types.float32))
             for value, kind in zip(values, signature.args, strict=True)
         ]
         return emit(builder, *vectors)
 
-    return _VECTOR(*kinds), generate
+    return VECTOR(*kinds), generate
 
 
 def _llvm(builder: Any, name: str, *vectors: Any) -> Any:
@@ -88,7 +86,7 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
     def apply(_: Any, a: Any, b: Any) -> Any:
         return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y), a, b)
 
-    extending.overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None)
+    extending.overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if VECTOR in (a, b) else None)
 
 
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
@@ -109,6 +107,22 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def absolute(_: Any, a: Any) -> Any:
     return _lanewise(lambda builder, x: _llvm(builder, "fabs", x), a)
+
+
+@intrinsic
+def total(_: Any, a: Any) -> Any:
+    """The sum of the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rest, half = values[0], LANES
+        while half := half // 2:
+            order = ir.VectorType(ir.IntType(32), half)
+            rest = builder.fadd(
+                *(builder.shuffle_vector(rest, rest, order([*range(at, at + half)])) for at in (0, half))
+            )
+        return builder.extract_element(rest, ir.IntType(32)(0))
+
+    return types.float32(VECTOR), generate
 
 
 @intrinsic
@@ -148,7 +162,7 @@ def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, signature, values, _FLOATS), typ=_FLOATS, align=4)
 
-    return _VECTOR(matrix, types.intp, types.intp), generate
+    return VECTOR(matrix, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -159,7 +173,7 @@ def spread(_: Any, matrix: Any, row: Any, column: Any) -> Any:
         number = ir.FloatType()
         return _filled(builder, builder.load(_address(context, builder, signature, values, number), typ=number))
 
-    return _VECTOR(matrix, types.intp, types.intp), generate
+    return VECTOR(matrix, types.intp, types.intp), generate
 
 
 @intrinsic
