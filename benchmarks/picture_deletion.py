@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 import headwise as hw
-from headwise._cli.output import print_json, print_table
+from headwise.services import print_json, print_table
 from headwise_models import load
 
 _CELLS = 14

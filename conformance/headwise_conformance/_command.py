@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from headwise._cli.output import json_option, print_json
-from headwise._files import replacing
+from headwise.services import json_option, print_json, replacing
 
 
 @click.command("conformance")

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import click
 
-from headwise._cli.output import print_table, printable
+from headwise.services import print_table, printable
 from headwise_conformance._runner import STATUSES, Report, Result
 
 FORMAT_VERSION = 1

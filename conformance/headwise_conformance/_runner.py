@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import headwise as hw
-from headwise._devices import Device
-from headwise._progress import progress as show_progress
+from headwise.services import Device
+from headwise.services import progress as show_progress
 from headwise_conformance._case import Case, cases, matches
 from headwise_conformance._trial import CheckError, Comparison, Trial
 

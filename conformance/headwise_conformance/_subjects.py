@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise._tape import Pass
 from headwise.backend import Array
+from headwise.passes import Pass, record
 from headwise_conformance._trial import Host, Side, Trial
 
 Arrays = dict[str, Array]
@@ -86,15 +86,14 @@ class Layer(Subject):
 
     def start(self, side: Side, arrays: Arrays, **options: Any) -> Run:
         module = self.module(side, arrays)
-        output = module(arrays["x"], **_placed(side, self.options | options))
+        output, call = record(module, arrays["x"], **_placed(side, self.options | options))
 
         def backward(grads: Arrays) -> Arrays:
             module.zero_grad()
             return {"x": module.backward(grads["output"])} | {n: p.grad for n, p in module.named_parameters()}
 
         def modified(grads: Arrays, config: hw.LRPConfig) -> Arrays:
-            walked = module._reverse(module._last_record(), Pass.MODIFIED_GRADIENT, grads["output"], config)
-            return {"x": walked.signals[0]}
+            return {"x": call.reverse(Pass.MODIFIED_GRADIENT, [grads["output"]], config).signals[0]}
 
         return Run(
             {"output": output},
@@ -153,7 +152,7 @@ class Function(Subject):
             dict(zip(self._outputs, [result] if single else result, strict=True)),
             lambda grads: named(pull.backward(given(grads))),
             lambda signals, config: named(pull.propagate_relevance(given(signals), config)),
-            lambda grads, config: named(pull._record.reverse(Pass.MODIFIED_GRADIENT, each(grads), config).signals),
+            lambda grads, config: named(pull.record.reverse(Pass.MODIFIED_GRADIENT, each(grads), config).signals),
         )
 
 

@@ -1,10 +1,9 @@
 """Attention layers that can be run, differentiated and explained on any backend.
 
-The public interface is what this module, `headwise.functional`, `headwise.backend` and `headwise.plugins` export.
-Any name that starts with an underscore is private.
+The public interface is what this module and its sub-modules export. Any name that starts with an underscore is private.
 """
 
-from headwise import _start_up, functional  # noqa: F401 (it must come before the slow imports)
+from headwise import _start_up, functional, ops  # noqa: F401 (it must come before the slow imports)
 from headwise._devices import DeviceRecord, devices, get_backend
 from headwise._diff.api import diff, save_trace
 from headwise._diff.result import Diff, StageDiff
@@ -21,27 +20,27 @@ from headwise._errors import (
     StateError,
     UnsupportedRuleError,
 )
-from headwise._graph import Graph, Node, OpType
+from headwise._graph import Graph, Node
 from headwise._inference import inference
 from headwise._lrp import LRPConfig
 from headwise._modules.cache import Cache
-from headwise._modules.containers import Sequential
+from headwise._modules.containers import ModuleList, Sequential
 from headwise._modules.gated_delta import GatedDeltaNet
 from headwise._modules.latent import EGMLA, MLA
 from headwise._modules.linear import Linear
-from headwise._modules.module import Module
+from headwise._modules.module import Module, load_module
 from headwise._modules.multi_head import MultiHeadAttention
 from headwise._modules.norms import LayerNorm, RMSNorm
 from headwise._modules.rope import RoPE
 from headwise._modules.shifted_window import ShiftedWindowAttention
 from headwise._modules.softmax import Softmax
-from headwise._modules.storage import load_module
+from headwise._op_type import OpType
 from headwise._parameter import Parameter
 from headwise._registry import register_plugin
 from headwise._transfer import asarray, to_numpy
 from headwise.backend import Backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EGMLA",
@@ -64,6 +63,7 @@ __all__ = [
     "Linear",
     "MissingFileError",
     "Module",
+    "ModuleList",
     "MultiHeadAttention",
     "Node",
     "OpType",
@@ -84,6 +84,7 @@ __all__ = [
     "get_backend",
     "inference",
     "load_module",
+    "ops",
     "register_plugin",
     "save_trace",
     "to_numpy",

@@ -4,34 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import TYPE_CHECKING
+from typing import Any
 
 from headwise._checks import has_shape
 from headwise._errors import ConfigError, DeviceError, ShapeError, StateError
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
-from headwise._tape import Pass
+from headwise._op import Pass
+from headwise._op_type import OpType
+from headwise._record import Record, accumulate
 from headwise.backend import Array
-
-if TYPE_CHECKING:
-    from headwise._modules.module import Module
-    from headwise._record import Record
-
-
-class OpType(Enum):
-    """The kind of work that a module does. The set is closed."""
-
-    LINEAR = "linear"
-    CONV = "conv"
-    ACTIVATION = "activation"
-    ELEMENTWISE = "elementwise"
-    REDUCTION = "reduction"
-    NORMALIZATION = "normalization"
-    POOLING = "pooling"
-    EMBEDDING = "embedding"
-    COMPOSITE = "composite"
-    RECURRENT = "recurrent"
-    ATTENTION = "attention"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +22,7 @@ class Node:
     index: int
     shape: tuple[int, ...]
     op_type: OpType | None = None
-    module: Module | None = field(default=None, repr=False)
+    module: Any = field(default=None, repr=False)
     parent: Node | None = field(default=None, repr=False)
 
 
@@ -81,7 +62,7 @@ class Graph:
         return self._read(Pass.RELEVANCE, node)
 
     def _trace(
-        self, module: Module, x: Array, parent: Node, call: Callable[[], tuple[Array, Record]]
+        self, module: Any, x: Array, parent: Node, call: Callable[[], tuple[Array, Record]]
     ) -> tuple[Array, Node]:
         self._check(parent)
         if _shape("x", x) != parent.shape:
@@ -97,19 +78,19 @@ class Graph:
         name = "grad" if kind is Pass.GRADIENT else "relevance"
         has_shape(name, _shape(name, signal), *node.shape)
         start, signals, results, steps = node, {node: signal}, [], []
-        while node.module is not None and node.parent is not None:
-            self._records[node].tape.check_reversible()  # before a user's module adds to its gradients
-            steps.append((node.module, self._records[node], node.parent))
+        while node.parent is not None:
+            self._records[node].tape._check_reversible()  # before a user's module adds to its gradients
+            steps.append((self._records[node], node.parent))
             node = node.parent
-        for module, record, parent in steps:
-            result = module._reverse(record, kind, signal, config)
-            results.append((module, result))
+        for record, parent in steps:
+            result = record.reverse(kind, [signal], config)
+            results.append((record.tape.backend, result.gradients))
             signals[parent] = signal = result.signals[0]
         if start in self._records:  # the caller may refill its array
             backend = self._records[start].tape.backend
             signals[start] = backend.copy(backend.detach(signals[start]))
-        for module, result in results:  # only now, so that a walk that is refused half way changes nothing
-            module._accumulate(result.gradients)
+        for backend, gradients in results:  # only now, so that a walk that is refused half way changes nothing
+            accumulate(backend, gradients)
         self._signals[kind].update(signals)
         return signal
 

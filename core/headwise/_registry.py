@@ -35,7 +35,7 @@ class Registry:
         self._claims: dict[str, list[tuple[BackendInfo, str]]] = {}
         self._sources: dict[int, tuple[str, str]] = {}  # by the plugin's id: its short name, and where it came from
         self._waiting: deque[EntryPoint] = deque()
-        self._unfinished: list[tuple[EntryPoint, object]] = []
+        self._hookless: list[tuple[EntryPoint, object, int]] = []  # each with how many names it had
         self._manager = pluggy.PluginManager("headwise")
         self._manager.add_hookspecs(_Hooks)
 
@@ -45,9 +45,11 @@ class Registry:
 
     def catch_up(self) -> None:
         """Load what is waiting. A plugin may call into headwise while it is imported, and then finds all the others."""
-        for pair in [pair for pair in self._unfinished if not _is_being_imported(pair[1])]:
-            self._unfinished.remove(pair)
-            self._waiting.append(pair[0])
+        for entry, plugin, known in list(self._hookless):
+            if len(dir(plugin)) != known:  # its own import had led here, before it defined its hooks
+                self._hookless.remove((entry, plugin, known))
+                self.problems.pop(entry.name.lower(), None)
+                self._waiting.append(entry)
         while self._waiting:
             entry, plugin = self._waiting.popleft(), None
             provider = f"{entry.dist.name} ({entry.value})" if entry.dist else entry.value
@@ -55,10 +57,9 @@ class Registry:
                 plugin = entry.load()
                 self.add(plugin, provider, entry.name)
             except (Exception, SystemExit) as error:
-                if isinstance(error, _NoHooksError) and _is_being_imported(plugin):
-                    self._unfinished.append((entry, plugin))  # its own import led here, before it defined its hooks
-                else:
-                    self._report(entry.name, f"the plugin {provider} failed to load: {describe(error)}")
+                self._report(entry.name, f"the plugin {provider} failed to load: {describe(error)}")
+                if isinstance(error, _NoHooksError):
+                    self._hookless.append((entry, plugin, len(dir(plugin))))
 
     def add(self, plugin: object, provider: str, name: str | None = None) -> None:
         if self._manager.is_registered(plugin):
@@ -126,10 +127,6 @@ class Registry:
             self.problems[name.lower()] = f"{earlier}; {problem}" if earlier else problem
 
 
-def _is_being_imported(plugin: object) -> bool:
-    return bool(getattr(getattr(plugin, "__spec__", None), "_initializing", False))
-
-
 _lock = threading.RLock()
 _registry: Registry | None = None
 
@@ -142,6 +139,12 @@ def registry() -> Registry:
             _registry.load_entry_points()
         _registry.catch_up()
         return _registry
+
+
+def collect(hook: str, kind: type = object) -> tuple[list[Any], list[str]]:
+    """What the plugins return from `hook`, and what is wrong with each plugin that could not be asked."""
+    found = registry().collect(hook, kind)
+    return found, list(registry().problems.values())
 
 
 def register_plugin(plugin: object) -> None:

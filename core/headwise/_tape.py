@@ -7,25 +7,20 @@ on the way back.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from headwise._errors import StateError, UnsupportedRuleError
+from headwise._errors import ConfigError, ShapeError, StateError
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
+from headwise._op import Op, Rule, Signals, Walk
+from headwise._op import Pass as Pass  # headwise-torch 0.1.0 imports it from here
 from headwise._parameter import Parameter
+from headwise._stages import Axes, Role, Stage
 from headwise.backend import Array, Backend
 
-Signals = tuple[Array | None, ...]
-
-
-class Pass(Enum):
-    """What travels back. Each value is the name of the `Op` method that moves it."""
-
-    GRADIENT = "gradient"
-    RELEVANCE = "relevance"
-    MODIFIED_GRADIENT = "modified_gradient"  # relevance in gradient form: multiply it by the value that it is on
+_UNKNOWN = Stage()
 
 
 class Keep(Enum):
@@ -37,78 +32,70 @@ class Keep(Enum):
 
 
 class Value:
-    """An array on a tape. Signals reach it through its slot; a constant has none."""
+    """An array on a tape. `Value(array)` is a constant, which no signal reaches."""
 
-    __slots__ = ("data", "slot")
+    __slots__ = ("_slot", "_stage", "data")
 
-    def __init__(self, data: Array, slot: int | None = None) -> None:
-        self.data, self.slot = data, slot
+    def __init__(self, data: Array, _slot: int | None = None) -> None:
+        self.data, self._slot, self._stage = data, _slot, _UNKNOWN
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape)
 
 
-@dataclass
-class Walk:
-    """What a rule may know of the reverse pass that calls it. `wants` says which inputs need a signal."""
-
-    backend: Backend
-    kind: Pass
-    config: LRPConfig
-    wants: Sequence[bool] = ()
-
-    @property
-    def holds_gates(self) -> bool:
-        """Whether attention weights and gates count as constants."""
-        return self.kind is not Pass.GRADIENT and self.config.attention == "cplrp"
-
-    def over(self, relevance: Array, z: Array) -> Array:
-        """`relevance / stab(z)`, the signal of the epsilon rule."""
-        return relevance / self.backend.stabilize(z, self.config.epsilon)
-
-
-class Op:
-    """One call of a primitive. `forward` keeps on the instance what its rules will read, and the rules change nothing.
-
-    `forward(tape, *arrays)` returns an array or a tuple of them. A rule takes `(walk, *signals)`, one for each output
-    (None where nothing arrived on one of several), and returns one signal or None for each input. Gradients have the
-    module's dtype, and both forms of relevance are float32 or better.
-    """
-
-    forward: Callable[..., Any]
-    gradient: Callable[..., Signals]
-
-    def modified_gradient(self, walk: Walk, *signals: Array) -> Signals:
-        """For a linear op, the epsilon rule in gradient form is the gradient itself."""
-        return self.gradient(walk, *signals)
-
-    def relevance(self, walk: Walk, *signals: Array) -> Signals:
-        raise UnsupportedRuleError(f"the operation {type(self).__name__} has no relevance rule")
-
-
 class Observer:
-    """Sees every named stage. What `forward` and `leaving` return takes the place of what they were given."""
+    """Sees every named stage, in both directions."""
 
-    def forward(self, tape: Tape, stage: str, op: Op, outputs: tuple[Array, ...]) -> tuple[Array, ...]:
-        return outputs
+    def rule(self, stage: str, role: Role, op: Op) -> Rule | None:
+        """What takes the place of the op's own rule. It is asked before the op runs."""
+        return None
 
-    def arriving(self, walk: Walk, stage: str, op: Op, signals: Signals) -> None:
+    def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
+        """Called for each output. The pass goes on with what it returns, which it may make by applying unnamed ops."""
+        return output
+
+    def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:
         """The signals on a stage's outputs, before its rule runs."""
 
-    def leaving(self, walk: Walk, stage: str, op: Op, signals: Signals) -> Signals:
-        """The signals that a stage's rule gave its inputs."""
+    def leaving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> Signals:
+        """The signals that a stage's rule gave its inputs. Those returned take their place."""
         return signals
 
 
-class Wired(Protocol):
+class MarkOp(Op):
+    """Changes nothing. It makes a stage of a value that is none yet."""
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        return x
+
+    def gradient(self, walk: Walk, signal: Array) -> Signals:
+        return (signal,)
+
+    modified_gradient = relevance = gradient
+
+
+class _Wired(Protocol):
     def _wiring(self) -> Callable[..., Value]: ...
 
 
+class _Scope(NamedTuple):
+    """The module that is running: its dotted name, the role of its result, and its block."""
+
+    name: str = ""
+    role: Role | None = None
+    layer: int | None = None
+
+    def inner(self, name: str) -> str:
+        return f"{self.name}.{name}" if self.name and name else self.name or name
+
+
 class _Entry(NamedTuple):
-    stage: str | None
+    stage: Stage
     op: Op
+    rule: Rule | None
     inputs: tuple[int | None, ...]
+    shapes: tuple[tuple[int, ...] | None, ...]
     outputs: range
 
 
@@ -120,25 +107,38 @@ class Reversed(NamedTuple):
 
 
 class Tape:
-    """Attributes:
-    scope: the dotted name of the module that is running.
-    cached: whether a cache took part, which rules out reverse passes.
+    """Args:
+        observers: they see each stage, in this order.
+        recompute: keep only each block's inputs, and run the block again on the way back. It serves no weight gradient.
+        step: called after each block.
+
+    Attributes:
+        recording: whether any reverse pass may follow.
+        keeps_everything: whether the true gradient and the exact rules may, and not only the gradient form.
+        cached: whether a cache took part, which rules out reverse passes.
+        replaying: whether this is a block's second run, under `recompute`.
     """
 
     def __init__(
-        self, backend: Backend, keep: Keep = Keep.EVERYTHING, observer: Observer | None = None, scope: str = ""
+        self,
+        backend: Backend,
+        keep: Keep = Keep.EVERYTHING,
+        observers: Sequence[Observer] = (),
+        *,
+        recompute: bool = False,
+        step: Callable[[], None] = lambda: None,
     ) -> None:
-        self.backend, self.observer, self.scope = backend, observer, scope
+        self.backend, self.observers = backend, observers
         self.recording, self.keeps_everything = keep is not Keep.NOTHING, keep is Keep.EVERYTHING
-        self.cached = False
+        self.cached = self.replaying = False
+        self._keep, self._recompute, self._step = keep, recompute, step
+        self._scope = _Scope()
         self._entries: list[_Entry] = []
         self._slots = 0
         self._parameters: dict[Parameter, Value] = {}
         self._deferred: list[Callable[[], None]] = []
 
-    def input(self, array: Array) -> Value:
-        self._slots += 1
-        return Value(array, self._slots - 1)
+    # The forward side, for a module's `wire`
 
     def parameter(self, parameter: Parameter | None) -> Value | None:
         if parameter is None:
@@ -149,46 +149,89 @@ class Tape:
             self._parameters[parameter] = self.input(parameter.data)
         return self._parameters[parameter]
 
-    def run(self, name: str, module: Wired, *values: Any, **options: Any) -> Value:
-        """Run a sub-module. Its stages are named under `name`."""
-        if self.observer is None:  # nobody reads the names
-            return module._wiring()(self, *values, **options)
-        outer, self.scope = self.scope, self._stage(name)
-        try:
-            return module._wiring()(self, *values, **options)
-        finally:
-            self.scope = outer
+    def apply(
+        self, name: str | None, op: Op, *values: Value | None, role: Role | None = None, axes: Axes | None = None
+    ) -> Value:
+        """Apply an op with one output. `name` is its stage: "" for the module's own, None for mere rearranging.
 
-    def apply(self, name: str | None, op: Op, *values: Value | None) -> Value:
-        """Apply an op with one output. `name` is its stage: "" for the module's own, None for mere rearranging."""
-        if not self.recording and self.observer is None:
+        `axes` are by default those of the first input that has the output's rank.
+        """
+        if not self.recording and not self.observers:
             return Value(self._forward(op, values))
-        return self.apply_many(name, op, *values)[0]
+        return self.apply_many(name, op, *values, role=role, axes=axes)[0]
 
-    def apply_many(self, name: str | None, op: Op, *values: Value | None) -> list[Value]:
+    def apply_many(
+        self, name: str | None, op: Op, *values: Value | None, role: Role | None = None, axes: Axes | None = None
+    ) -> list[Value]:
+        if op._recorded or not all(value is None or isinstance(value, Value) for value in values):
+            raise ConfigError(
+                f"apply takes a new {type(op).__name__} for each call, and inputs that are values of the tape: "
+                "tape.parameter(p) for a parameter, and Value(array) for a constant"
+            )
+        stage, rule = _UNKNOWN, None
+        if self.observers and name is not None:
+            own = self._scope.inner(name) or type(op).__name__.removesuffix("Op").lower()
+            stage = Stage(own, role or (None if name else self._scope.role) or Role.OTHER, self._scope.layer)
+            rule = next(filter(None, (each.rule(own, stage.role, op) for each in self.observers)), None)
+        usual = self.keeps_everything
+        self.keeps_everything = usual or (self.recording and rule is not None)  # a rule may ask for the true gradient
         result = self._forward(op, values)
-        outputs = result if isinstance(result, tuple) else (result,)
-        stage = None if name is None else self._stage(name) or type(op).__name__.removesuffix("Op").lower()
-        if self.observer is not None and stage is not None:
-            outputs = self.observer.forward(self, stage, op, outputs)
-        if not self.recording:
-            return [Value(output) for output in outputs]
-        inputs = tuple(None if value is None else value.slot for value in values)
-        self._entries.append(_Entry(stage, op, inputs, range(self._slots, self._slots + len(outputs))))
-        return [self.input(output) for output in outputs]
+        self.keeps_everything = usual
+        arrays = result if isinstance(result, tuple) else (result,)
+        slots = range(self._slots, self._slots + len(arrays))
+        outputs = shown = [self.input(array) for array in arrays]
+        if self.observers:
+            stage = _described(stage, op, values, outputs, axes)
+        if self.recording:
+            inputs = tuple(None if value is None else value._slot for value in values)
+            shapes = tuple(None if value is None else value.shape for value in values)
+            self._entries.append(_Entry(stage, op, rule, inputs, shapes, slots))
+            op._recorded = True
+        for observer in self.observers if stage.name else ():
+            shown = [observer.forward(self, stage, op, values, output) for output in shown]
+            for output in shown:
+                output._stage = stage
+        if self.recording and (rule is not None or op._reads_arrays(usual)):
+            op.operands = [None if value is None else value.data for value in values]
+            op.results = [output.data for output in outputs]
+        return shown
+
+    def run(self, name: str, module: _Wired, *values: Any, role: Role | None = None, **options: Any) -> Value:
+        """Run a sub-module. Its stages are named under `name`, and its result is a stage with `role`."""
+        if not self.observers:  # nobody reads the names
+            return module._wiring()(self, *values, **options)
+        return self._within(_Scope(self._scope.inner(name), role, self._scope.layer), module, *values, **options)
+
+    def block(self, name: str, index: int, module: _Wired, x: Value, **options: Any) -> Value:
+        """Run a network's layer `index`. Its result is that layer's output."""
+        layer = index if self._scope.layer is None else self._scope.layer
+        scope = _Scope(self._scope.inner(name), Role.BLOCK_OUTPUT, layer)
+        if self._recompute and self.recording:
+            given = {"x": x} | {key: value for key, value in options.items() if isinstance(value, Value)}
+            rest = {key: value for key, value in options.items() if key not in given}
+            x = self.apply(None, _RecomputeOp(scope, module, given, rest), *given.values())
+        else:
+            x = self._within(scope, module, x, **options)
+        self._step()
+        return x
 
     def defer(self, change: Callable[[], None]) -> None:
         """Hold back a change of state until `commit`, so that a call which fails half way changes nothing."""
         self._deferred.append(change)
 
+    # For whoever runs a tape
+
+    def input(self, array: Array, axes: Axes = (), source: int = 0) -> Value:
+        self._slots += 1
+        value = Value(array, self._slots - 1)
+        if axes or source:
+            value._stage = Stage(axes=axes, source=source)
+        return value
+
     def commit(self) -> None:
         for change in self._deferred:
             change()
         self._deferred.clear()
-
-    def check_reversible(self) -> None:
-        if self.cached:
-            raise StateError("the last forward pass used a cache, so it has no reverse pass; run it without the cache")
 
     def reverse(
         self,
@@ -198,9 +241,9 @@ class Tape:
         config: LRPConfig = DEFAULT_CONFIG,
     ) -> Reversed:
         """Carry each seed's signal from its value back to `sources`. It changes neither the tape nor a parameter."""
-        self.check_reversible()
-        trainable = {p: v.slot for p, v in self._parameters.items() if kind is Pass.GRADIENT and p.requires_grad}
-        wanted = self._downstream_of({*(source.slot for source in sources), *trainable.values()})
+        self._check_reversible()
+        trainable = {p: v._slot for p, v in self._parameters.items() if kind is Pass.GRADIENT and p.requires_grad}
+        wanted = self._downstream_of({*(source._slot for source in sources), *trainable.values()})
         walk = Walk(self.backend, kind, config)
         arrived: dict[int | None, Array] = {}
 
@@ -209,33 +252,57 @@ class Tape:
                 arrived[slot] = arrived[slot] + signal if slot in arrived else signal
 
         for value, signal in seeds:
-            add(value.slot, signal)
+            add(value._slot, signal)
         for entry in reversed(self._entries):
             signals = tuple(arrived.pop(slot, None) for slot in entry.outputs)
             if any(signal is not None for signal in signals):
                 walk.wants = [slot in wanted for slot in entry.inputs]
                 with self.backend.guard():
-                    for slot, signal in zip(entry.inputs, self._step(walk, entry, signals), strict=True):
+                    for slot, signal in zip(entry.inputs, self._back(walk, entry, signals), strict=True):
                         add(slot, signal)
 
         def nothing(source: Value) -> Array:
             return self.backend.xp.zeros_like(source.data if kind is Pass.GRADIENT else self.backend.widen(source.data))
 
         return Reversed(
-            [arrived[source.slot] if source.slot in arrived else nothing(source) for source in sources],
+            [arrived[source._slot] if source._slot in arrived else nothing(source) for source in sources],
             {parameter: arrived[slot] for parameter, slot in trainable.items() if slot in arrived},
         )
+
+    def _check_reversible(self) -> None:
+        if self.cached:
+            raise StateError("the last forward pass used a cache, so it has no reverse pass; run it without the cache")
+
+    def _within(self, scope: _Scope, module: _Wired, /, *values: Any, **options: Any) -> Value:
+        outer, self._scope = self._scope, scope
+        try:
+            result = module._wiring()(self, *values, **options)
+            marked = scope.role is None or (scope.role, scope.layer) == (result._stage.role, result._stage.layer)
+            return result if marked or not self.observers else self.apply("", MarkOp(), result)
+        finally:
+            self._scope = outer
 
     def _forward(self, op: Op, values: Sequence[Value | None]) -> Any:
         with self.backend.guard():
             return op.forward(self, *[None if value is None else value.data for value in values])
 
-    def _step(self, walk: Walk, entry: _Entry, signals: Signals) -> Signals:
-        rule: Callable[..., Signals] = getattr(entry.op, walk.kind.value)
-        if self.observer is None or entry.stage is None:
-            return rule(walk, *signals)
-        self.observer.arriving(walk, entry.stage, entry.op, signals)
-        return self.observer.leaving(walk, entry.stage, entry.op, rule(walk, *signals))
+    def _back(self, walk: Walk, entry: _Entry, signals: Signals) -> Signals:
+        stage, op, observers = entry.stage, entry.op, self.observers if entry.stage.name else ()
+        for observer in reversed(observers):
+            observer.arriving(walk, stage, op, signals)
+        if entry.rule is None or walk.kind is Pass.GRADIENT:
+            signals = getattr(op, walk.kind.value)(walk, *signals)
+        else:
+            chosen = partial(_under, entry.rule, op)
+            signals = op._exact(chosen, walk, signals) if walk.kind is Pass.RELEVANCE else chosen(walk, *signals)
+        for signal, shape, wanted in zip(
+            op._checked(signals, len(entry.inputs)), entry.shapes, walk.wants, strict=True
+        ):
+            if wanted and signal is not None and tuple(signal.shape) != shape:
+                raise ShapeError(f"{type(op).__name__} gave a signal of shape {tuple(signal.shape)} to one of {shape}")
+        for observer in reversed(observers):
+            signals = observer.leaving(walk, stage, op, signals)
+        return signals
 
     def _downstream_of(self, slots: set[int | None]) -> set[int | None]:
         slots.discard(None)
@@ -244,5 +311,41 @@ class Tape:
                 slots.update(entry.outputs)
         return slots
 
-    def _stage(self, name: str) -> str:
-        return f"{self.scope}.{name}" if self.scope and name else self.scope or name
+
+def _under(rule: Rule, op: Op, walk: Walk, *signals: Array) -> Signals:
+    return rule.modified_gradient(walk, op, *signals)
+
+
+def _described(stage: Stage, op: Op, inputs: Sequence[Value | None], outputs: list[Value], axes: Axes | None) -> Stage:
+    """`stage` with the axes and the source that follow from the inputs. The outputs are given it too."""
+    known = [value._stage for value in inputs if value is not None and value._stage is not _UNKNOWN]
+    if axes is None:
+        axes = next((op._axes(each.axes) for each in known if len(each.axes) == outputs[0].data.ndim), ())
+    stage = stage._replace(axes=axes, source=known[0].source if known else 0)
+    for output in outputs:
+        output._stage = stage
+    return stage
+
+
+class _RecomputeOp(Op):
+    """Keeps only the inputs of a block, and runs it again on the way back."""
+
+    def __init__(self, scope: _Scope, module: _Wired, given: Mapping[str, Value], options: Mapping[str, Any]) -> None:
+        self.scope, self.module, self.given, self.options = scope, module, given, options
+
+    def forward(self, tape: Tape, *arrays: Array) -> Array:
+        self.keep, self.observers = tape._keep, tape.observers
+        return self._run(Tape(tape.backend, Keep.NOTHING, self.observers))[0].data
+
+    def gradient(self, walk: Walk, signal: Array) -> Signals:
+        tape = Tape(walk.backend, self.keep, self.observers)
+        tape.replaying = True
+        result, sources = self._run(tape)
+        return tuple(tape.reverse(walk.kind, [(result, signal)], sources, walk.config).signals)
+
+    modified_gradient = relevance = gradient
+
+    def _run(self, tape: Tape) -> tuple[Value, list[Value]]:
+        values = {key: tape.input(v.data, v._stage.axes, v._stage.source) for key, v in self.given.items()}
+        sources = list(values.values())
+        return tape._within(self.scope, self.module, values.pop("x"), **values, **self.options), sources

@@ -15,7 +15,6 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
-    from headwise import Module
     from headwise.backend import Backend
 
 __all__ = ["CONTRACT_VERSION", "BackendInfo", "hookimpl"]
@@ -68,7 +67,7 @@ class _Hooks:
         raise NotImplementedError
 
     @_hookspec
-    def headwise_diff_adapters(self) -> Iterable[Callable[[Any, Any], tuple[Module, Any] | None]]:
+    def headwise_diff_adapters(self) -> Iterable[Callable[[Any, Any], tuple[Any, Any] | None]]:
         """Functions through which `headwise.diff` runs what is not a module.
 
         Each takes the subject and its input, and returns a module with its input array, or None if it does not know

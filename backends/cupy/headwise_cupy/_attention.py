@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from headwise.backend import Array, AttentionCall, AttentionSignals
-from headwise.backend._arrays import LEAST_EPSILON
+from headwise.backend import LEAST_EPSILON, Array, AttentionCall, AttentionSignals
 from headwise_cupy._arguments import is_packed
 from headwise_cupy._gpu import Gpu, blocks_for, rows_of
 from headwise_cupy._namespace import BFLOAT16

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
-from headwise.backend._arrays import LEAST_EPSILON
+from headwise.backend import LEAST_EPSILON, Array, AttentionCall, AttentionSignals, TiledBackend
 from headwise_numpy import _buffers, _loops
 
 _JOBS_PER_WORKER = 8  # so that a slow core holds nobody up for long

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from headwise import ConfigError, DeviceError, LRPConfig, Module, inference
-from headwise._tape import Pass
+from headwise import ConfigError, DeviceError, Module, inference
+from headwise.passes import Pass, forget, record
 from headwise_torch._backend import TorchBackend
 from headwise_torch._holders import Holder, check_unchanged
 from headwise_torch._outside_autograd import is_marked, mark
@@ -93,26 +93,25 @@ class _Call(torch.autograd.Function):
     ) -> Any:
         # The kernels' own small graphs belong to the record: an outer checkpoint must not run again for each.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            y, ctx.record = module._record_call(x, options)
-        ctx.module, ctx.parameters = module, parameters
+            y, ctx.record = record(module, x, **options)
+        ctx.parameters = parameters
         ctx.save_for_backward(*tensors)  # so that autograd notices a change in place before the backward pass
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        module, parameters = ctx.module, ctx.parameters
+        parameters = ctx.parameters
         wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[4:], strict=True)
         if ctx.record is None:
             raise RuntimeError("this call has been through a backward pass already; give that one retain_graph=True")
         tensors = [tensor.detach().requires_grad_(needed) for tensor, needed in wanted]
         with standing_in(parameters, tensors), torch.autocast(grad.device.type, enabled=False):
-            result = module._reverse(ctx.record, Pass.GRADIENT, grad, LRPConfig())
+            result = ctx.record.reverse(Pass.GRADIENT, [grad])
             gradients = [_total(result.gradients.get(parameter), parameter.grad) for parameter in parameters]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            if module._record is ctx.record:
-                module._record = None
-            ctx.record = None  # or the activations would last as long as the loss does
+            ctx.record.release()  # or the activations would last as long as the loss does
+            ctx.record = None
         return None, None, None, result.signals[0], *gradients
 
 
@@ -136,5 +135,4 @@ def _follow(module: Module, tensor: Tensor) -> None:
 
 def _after_loading(wrapper: TorchModule, _: object) -> None:
     wrapper._catch_up()
-    for _, module in wrapper.headwise_module.named_modules():
-        module._forget()
+    forget(wrapper.headwise_module)

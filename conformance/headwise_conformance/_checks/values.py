@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise._tolerances import FINITE_DIFFERENCE_TOLERANCE, scale_of
+from headwise.checks import FINITE_DIFFERENCE_TOLERANCE, scale_of
 from headwise_conformance._case import ALL, WIDE, case
 from headwise_conformance._checks.signals import SEEDED_EPSILON, configs, noise_like, relevance_for, seeded, wide
 from headwise_conformance._oracle.rules import Rule

@@ -35,7 +35,7 @@ class _FeedForward(Module):
         self.layer_norm, self.rms_norm = LayerNorm(width, **_BLANK), RMSNorm(width, offset=1.0, **_BLANK)
         self.gate_proj, self.up_proj = Linear(width, width, **_BLANK), Linear(width, width, False, **_BLANK)
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         gate = tape.run("gate_proj", self.gate_proj, tape.run("layer_norm", self.layer_norm, x))
         up = tape.run("up_proj", self.up_proj, tape.run("rms_norm", self.rms_norm, x))
         for kind in _ACTIVATIONS:

@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from headwise._errors import ConfigError, DTypeError
 from headwise._lrp import LRPConfig
 from headwise._modules.module import Module
 from headwise._registry import registry
+from headwise._tape import Tape
 
 # With the bias in it, a denominator is the stage's own output, of which the arriving relevance is a multiple.
 STABLE_CONFIG = LRPConfig(bias_in_denominator=True)
@@ -67,7 +69,10 @@ def given_case(subject: object, x: object, options: Mapping[str, Any], config: L
         raise ConfigError("a diff makes its own caches, for the pass 'decode'; leave out the option 'cache'")
     if options:
         try:
-            inspect.signature(module.forward).bind(host, **options)
+            generic = type(module).forward is Module.forward  # which hands any option to `wire`
+            inspect.signature(partial(module.wire, Tape(module.backend)) if generic else module.forward).bind(
+                host, **options
+            )
         except TypeError as error:
             raise ConfigError(f"the options do not fit the {name}'s forward pass: {error}") from None
     return Case(name, module, host, options, config)

@@ -4,7 +4,7 @@ import inspect
 import math
 import traceback
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
@@ -20,8 +20,10 @@ from headwise._errors import HeadwiseError, UnsupportedRuleError
 from headwise._inference import inference
 from headwise._modules.layer import SequenceLayer
 from headwise._modules.module import Module
+from headwise._op import Op, Pass, Signals, Walk
 from headwise._record import Record
-from headwise._tape import Keep, Observer, Op, Pass, Signals, Tape, Walk
+from headwise._stages import Stage
+from headwise._tape import Keep, MarkOp, Observer, Tape, Value
 from headwise.backend import Array
 
 _REVERSE = {"backward": Pass.GRADIENT, "relevance": Pass.RELEVANCE, "relevance_gradient": Pass.MODIFIED_GRADIENT}
@@ -140,8 +142,8 @@ class _Tap(Observer):
 
     def attach(self, tape: Tape) -> None:
         """Watch a reverse pass over `tape`."""
-        tape.observer = self
-        slots = {value.slot for value in tape._parameters.values()}
+        tape.observers = [self]
+        slots = {value._slot for value in tape._parameters.values()}
         self._is_parameter = {entry.op: [slot in slots for slot in entry.inputs] for entry in tape._entries}
 
     def show(self, stage: str, arrays: Mapping[str, Array | None]) -> list[Array | None]:
@@ -159,21 +161,24 @@ class _Tap(Observer):
             for name, own in named.items()
         ]
 
-    def forward(self, tape: Tape, stage: str, op: Op, outputs: tuple[Array, ...]) -> tuple[Array, ...]:
-        names = ["output"] if len(outputs) == 1 else [f"output {index + 1}" for index in range(len(outputs))]
-        shown = self.show(stage, dict(zip(names, outputs, strict=True)))
-        # An op keeps its output to divide relevance by. That is an input of its rules, so it is replaced too.
-        for own, replacement in zip(outputs, shown, strict=True):
-            vars(op).update({name: replacement for name, kept in vars(op).items() if kept is own})
-        return tuple(shown)
+    def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
+        if not isinstance(op, MarkOp):
+            own, (output.data,) = output.data, self.show(stage.name, {"output": output.data})
+            # An op keeps its output to divide relevance by. That is an input of its rules, so it is replaced too.
+            vars(op).update({name: output.data for name, kept in vars(op).items() if kept is own})
+        return output
 
-    def arriving(self, walk: Walk, stage: str, op: Op, signals: Signals) -> None:
-        self.whereabouts = f"in the stage {stage}"
+    def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:
+        self.whereabouts = f"in the stage {stage.name}"
 
-    def leaving(self, walk: Walk, stage: str, op: Op, signals: Signals) -> Signals:
+    def leaving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> Signals:
+        if isinstance(op, MarkOp):
+            return signals
         is_parameter = self._is_parameter[op]
         inputs = zip(_input_names(op), is_parameter, walk.wants, signals, strict=False)
-        shown = self.show(stage, {name + PARAMETER * last: s if wanted else None for name, last, wanted, s in inputs})
+        shown = self.show(
+            stage.name, {name + PARAMETER * last: s if wanted else None for name, last, wanted, s in inputs}
+        )
         # Nothing reads a parameter's gradient again, and together they are as large as the model.
         return tuple(None if last else signal for last, signal in zip(is_parameter, shown, strict=True))
 

@@ -1,6 +1,5 @@
 """Modules that hold a row of other modules, named "0", "1" and so on."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -8,8 +7,9 @@ from headwise._devices import Device
 from headwise._errors import ConfigError, DeviceError, DTypeError
 from headwise._lrp import RULES
 from headwise._modules.layer import AttentionLayer, SequenceLayer
-from headwise._modules.module import Module
+from headwise._modules.module import Module, takes
 from headwise._modules.padding import Padding
+from headwise._modules.storage import storable
 from headwise._ops.layout import keep_where
 from headwise._tape import Tape, Value
 from headwise.backend import Array
@@ -18,7 +18,7 @@ _M = TypeVar("_M", bound=Module)
 
 
 class ModuleList(Module, Generic[_M]):
-    """Holds modules for an owner that calls them itself."""
+    """Holds modules, named "0", "1" and so on, for an owner that runs them itself."""
 
     _rules = RULES
 
@@ -39,6 +39,7 @@ class ModuleList(Module, Generic[_M]):
         return ((str(index), module) for index, module in enumerate(self._modules))
 
 
+@storable
 class Sequential(ModuleList[Module]):
     """Runs modules one after another. Its device and dtype are, by default, those of its modules with weights."""
 
@@ -66,7 +67,7 @@ class Sequential(ModuleList[Module]):
         """Pads enter as zeros, and `padding_mask` goes to each module whose `forward` takes it."""
         return self._forward(x, padding_mask=padding_mask)
 
-    def _wire(self, tape: Tape, x: Value, *, padding_mask: Any = None) -> Value:
+    def wire(self, tape: Tape, x: Value, *, padding_mask: Any = None) -> Value:
         if (padding := Padding.of(tape.backend, padding_mask, *x.shape[:-1])) is not None:
             x = keep_where(tape, x, padding.kept)  # or a NaN there would reach the first weights' gradients
         for name, module in self._children():
@@ -76,14 +77,9 @@ class Sequential(ModuleList[Module]):
 
 
 def _takes_padding_mask(name: str, module: Module) -> bool:
-    if not module._is_foreign:
-        return isinstance(module, AttentionLayer | Sequential)
-    arguments = inspect.signature(module.forward).parameters
-    if "padding_mask" in arguments:
+    if takes(module, "padding_mask"):
         return True
     attends = any(isinstance(part, AttentionLayer) for _, part in module.named_modules())
-    if attends and not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
-        raise ConfigError(
-            f"{type(module).__name__} (at {name}) holds an attention layer, so its forward must take padding_mask"
-        )
+    if attends and not takes(module, "padding_mask", unnamed=True):
+        raise ConfigError(f"{type(module).__name__} (at {name}) holds an attention layer, so it must take padding_mask")
     return attends

@@ -1,18 +1,14 @@
 """Runs a user's own module inside one of ours, through its public methods."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from headwise._errors import UnsupportedRuleError
 from headwise._inference import inference
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._modules.padding import Padding
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array
-
-if TYPE_CHECKING:
-    from headwise._modules.module import Module
 
 
 class ForeignOp(Op):
@@ -22,8 +18,11 @@ class ForeignOp(Op):
     The module is handed copies, since it may work in place.
     """
 
-    def __init__(self, module: Module, options: dict[str, Any]) -> None:
-        self.module, self.options = module, options
+    def __init__(self, module: Any, options: dict[str, Any]) -> None:
+        self.module = module
+        self.options = {
+            key: value.kept[..., 0] if isinstance(value, Padding) else value for key, value in options.items()
+        }
 
     def forward(self, tape: Tape, x: Array) -> Array:
         if not tape.recording:
@@ -49,9 +48,6 @@ class ForeignOp(Op):
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
         with self._replayed(walk):
             return (self.module.propagate_relevance(walk.backend.copy(relevance), walk.config),)
-
-    def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
-        raise UnsupportedRuleError(f"{type(self.module).__name__} has no relevance rule in gradient form")
 
     @contextmanager
     def _replayed(self, walk: Walk) -> Iterator[None]:

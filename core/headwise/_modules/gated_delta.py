@@ -2,18 +2,20 @@
 
 from headwise._checks import divides, finite_number, one_of, positive_number, switches, whole_number
 from headwise._devices import Device
-from headwise._graph import OpType
 from headwise._modules.cache import Cache
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.layer import SequenceLayer, Span
 from headwise._modules.linear import Linear
 from headwise._modules.norms import RMSNorm
 from headwise._modules.short_convolution import ShortConvolution
+from headwise._modules.storage import storable
+from headwise._op_type import OpType
 from headwise._ops.decay import SigmoidDecayOp, SoftplusDecayOp
 from headwise._ops.delta_rule import DeltaRuleOp
 from headwise._ops.elementwise import ActivationOp, GateOp
 from headwise._ops.layout import broadcast, last_tokens, merge_heads, narrow, permute, reshape, split_heads
 from headwise._ops.norm import NormOp
+from headwise._stages import Role
 from headwise._tape import Tape, Value
 from headwise.backend import Array
 from headwise.backend._formulas.activations import ACTIVATIONS
@@ -28,6 +30,7 @@ class StateCache(Cache):
         return self._arrays
 
 
+@storable
 class GatedDeltaNet(SequenceLayer):
     """The gated delta rule in each head, between input and output projections. It is causal.
 
@@ -112,7 +115,7 @@ class GatedDeltaNet(SequenceLayer):
         """
         return self._forward(x, padding_mask=padding_mask, cache=cache)
 
-    def _wire(
+    def wire(
         self,
         tape: Tape,
         x: Value,
@@ -126,33 +129,34 @@ class GatedDeltaNet(SequenceLayer):
         x = span.without_pads(tape, x)
 
         (q, k, v), histories = self._project(tape, span, x, histories)
-        q = self._key_heads(tape, q, "q_norm" if self.normalize_queries else None)
+        q = self._key_heads(tape, q, "q_norm" if self.normalize_queries else None)  # (N, H, L, Dk)
         k = self._key_heads(tape, k, "k_norm")
-        v = split_heads(tape, v, self.num_heads)
-        log_alpha, beta = self._gates(tape, span, x)
+        v = split_heads(tape, v, self.num_heads)  # (N, H, L, Dv)
+        log_alpha, beta = self._gates(tape, span, x)  # (N, H, L)
         rule = DeltaRuleOp(self.scale, self.decay_first, gives_state=False)
-        context = tape.apply("context", rule, q, k, v, log_alpha, beta, None if state is None else Value(state))
+        before = None if state is None else Value(state)  # (N, H, Dk, Dv)
+        context = tape.apply("context", rule, q, k, v, log_alpha, beta, before, role=Role.HEADS)  # (N, H, L, Dv)
         if span.cache is not None:
             tape.defer(lambda: span.cache._hold((rule.final_state, *histories)))
         context = narrow(tape, context, 2, span.length - span.queries, span.length)
         if self.out_norm is not None:
             context = tape.run("out_norm", self.out_norm, context)
-        merged = merge_heads(tape, context)
+        merged = merge_heads(tape, context)  # (N, Lq, H * Dv)
         if self.gate_proj is not None:
             gate = tape.run("gate_proj", self.gate_proj, last_tokens(tape, x, last))
             merged = tape.apply("gate", GateOp("silu"), gate, merged)
-        return tape.run("out_proj", self.out_proj, span.without_pads(tape, merged))
+        return self._project_out(tape, span, self.out_proj, merged)
 
     def _project(self, tape: Tape, span: Span, x: Value, histories: list[Array]) -> tuple[list[Value], list[Array]]:
         """q, k and v with their heads merged, and the histories that the convolutions need next."""
         projected: list[Value] = []
         new_histories: list[Array] = []
         parts = (("q", self.q_proj, self.q_conv), ("k", self.k_proj, self.k_conv), ("v", self.v_proj, self.v_conv))
-        for (name, projection, convolution), history in zip(parts, histories or [None] * 3, strict=True):
-            y = tape.run(f"{name}_proj", projection, x)
+        roles = (Role.QUERIES, Role.KEYS, Role.VALUES)
+        for (name, projection, convolution), role, history in zip(parts, roles, histories or [None] * 3, strict=True):
+            y = tape.run(f"{name}_proj", projection, x, role=role)
             if convolution is not None:
-                options = {"padding": span.padding, "history": history, "new_histories": new_histories}
-                y = tape.run(f"{name}_conv", convolution, y, **options)
+                y = tape.run(f"{name}_conv", convolution, y, padding=span.padding, history=history, kept=new_histories)
                 y = tape.apply(f"{name}_activation", ActivationOp(self.conv_activation), y)
             projected.append(y)
         return projected, new_histories
@@ -161,6 +165,7 @@ class GatedDeltaNet(SequenceLayer):
         """(N, L, Hk * Dk) -> (N, H, L, Dk). If `norm` names a stage, each head is scaled to length 1 in it."""
         (batch, length, _), width = x.shape, self.key_dim
         x = split_heads(tape, x, self.num_key_heads)
+        axes = x._stage.axes
         if norm is not None:  # an RMSNorm with a constant weight
             weight = tape.backend.widen(tape.backend.zeros((width,), x.data.dtype)) + width**-0.5
             x = tape.apply(norm, NormOp(_L2_EPSILON / width, False), x, Value(weight), None)
@@ -168,7 +173,7 @@ class GatedDeltaNet(SequenceLayer):
             return x
         x = reshape(tape, x, batch, self.num_key_heads, 1, length, width)
         x = broadcast(tape, x, batch, self.num_key_heads, self.num_heads // self.num_key_heads, length, width)
-        return reshape(tape, x, batch, self.num_heads, length, width)
+        return reshape(tape, x, batch, self.num_heads, length, width, axes=axes)
 
     def _gates(self, tape: Tape, span: Span, x: Value) -> list[Value]:
         """`log a` and `b`, each (N, H, L). Both are 0 at a pad, which so leaves the state alone."""

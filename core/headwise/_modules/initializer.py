@@ -13,6 +13,8 @@ Seed: TypeAlias = "int | np.random.Generator | None"
 
 
 class Initializer:
+    """Makes the parameters of `owner`, on its device and in its dtype."""
+
     def __init__(self, owner: Module, seed: Seed, init: str) -> None:
         self._backend, self._dtype = owner.backend, owner.dtype
         self._init = one_of("init", init, ("xavier", "normal", "zeros"))
@@ -20,7 +22,7 @@ class Initializer:
         self._seed: Seed = whole_number("seed", seed, 0) if is_number else seed
 
     @property
-    def generator(self) -> "np.random.Generator":
+    def _generator(self) -> "np.random.Generator":
         seed = self._backend.draw_seed() if self._seed is None else self._seed
         self._seed = np.random.default_rng(seed)  # a generator passes through
         return self._seed
@@ -28,7 +30,7 @@ class Initializer:
     @property
     def options(self) -> dict[str, Any]:
         """The arguments of a sub-module with weights. They all draw from one stream."""
-        seed = None if self._init == "zeros" else self.generator
+        seed = None if self._init == "zeros" else self._generator
         return {"seed": seed, "init": self._init, "device": self._backend, "dtype": self._dtype}
 
     def weight(self, *shape: int) -> Parameter:
@@ -36,10 +38,10 @@ class Initializer:
         if self._init == "zeros":
             return self.constant(0.0, *shape)
         if self._init == "normal":
-            values = self.generator.normal(0.0, 0.02, shape)
+            values = self._generator.normal(0.0, 0.02, shape)
         else:
             bound = math.sqrt(6 / (shape[0] + math.prod(shape[1:])))
-            values = self.generator.uniform(-bound, bound, shape)
+            values = self._generator.uniform(-bound, bound, shape)
         return Parameter(self._backend.from_numpy(values, self._dtype))
 
     def constant(self, value: float, *shape: int) -> Parameter:

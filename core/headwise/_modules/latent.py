@@ -14,13 +14,16 @@ from headwise._modules.module import Module
 from headwise._modules.norms import RMSNorm
 from headwise._modules.rope import RoPE
 from headwise._modules.rope_scaling import yarn_gain
+from headwise._modules.storage import storable
 from headwise._ops.attention import AttentionOp
 from headwise._ops.latent import HeadProjectionOp, SharedKeyAttentionOp
-from headwise._ops.layout import broadcast, concat, last_tokens, merge_heads, narrow, reshape, split_heads
+from headwise._ops.layout import broadcast, concat, last_tokens, merge_heads, narrow, split_heads
+from headwise._stages import Role
 from headwise._tape import Tape, Value
 from headwise.backend import Array, Visibility
 
 
+@storable
 class MLA(SoftmaxLayer):
     """Multi-head attention whose keys and values are made from one narrow latent, which is all that a cache holds.
 
@@ -101,7 +104,7 @@ class MLA(SoftmaxLayer):
     def _up_projection(self, width: int, start: dict[str, Any]) -> Any:
         return Linear(self.d_latent, width, False, **start)
 
-    def _wire(
+    def wire(
         self,
         tape: Tape,
         x: Value,
@@ -116,8 +119,9 @@ class MLA(SoftmaxLayer):
         x = span.without_pads(tape, x)
 
         asking = last_tokens(tape, x, last)
-        q = split_heads(tape, self._through(tape, asking, "q_down_proj", "q_norm", "q_proj"), self.num_heads)
-        entries = self._through(tape, x, "kv_down_proj", "kv_norm")
+        q = tape.run("q_proj", self.q_proj, self._through(tape, asking, "q_down_proj", "q_norm"), role=Role.QUERIES)
+        q = split_heads(tape, q, self.num_heads)  # (N, H, Lq, head_dim + rope_dim)
+        entries = self._through(tape, x, "kv_down_proj", "kv_norm")  # (N, L, d_latent)
         if self.rope is not None:
             positions, turned = span.positions, narrow(tape, q, 3, self.head_dim, q.shape[3])
             turned = tape.run("rope_q", self.rope, turned, positions=positions[..., -span.queries :])
@@ -128,15 +132,15 @@ class MLA(SoftmaxLayer):
         attend = self._attend_latent if self._is_decoding(span) else self._attend_expanded
         if span.cache is not None:
             (entries,) = span.cache._extend(tape, span.real_keys, entries)
-        merged = merge_heads(tape, attend(tape, visibility, q, entries))
-        return self._through(tape, span.without_pads(tape, merged), "out_proj")
+        merged = merge_heads(tape, attend(tape, visibility, q, entries))  # (N, Lq, H * value_dim)
+        return self._project_out(tape, span, self.out_proj, merged)
 
     def _attend_expanded(self, tape: Tape, visibility: Visibility, q: Value, entries: Value) -> Value:
-        batch, _, keys, width = entries.shape
-        latent = reshape(tape, narrow(tape, entries, 3, 0, self.d_latent), batch, keys, self.d_latent)
-        k, v = (self._expand(tape, name, latent) for name in ("k_up_proj", "v_up_proj"))
+        latent = merge_heads(tape, narrow(tape, entries, 3, 0, self.d_latent))  # (N, keys, d_latent)
+        k = self._expand(tape, "k_up_proj", latent, Role.KEYS)  # (N, H, keys, head_dim)
+        v = self._expand(tape, "v_up_proj", latent, Role.VALUES)  # (N, H, keys, value_dim)
         if self.rope_dim:
-            rotary_key = narrow(tape, entries, 3, self.d_latent, width)
+            rotary_key = narrow(tape, entries, 3, self.d_latent, entries.shape[3])
             k = concat(tape, 3, k, broadcast(tape, rotary_key, *k.shape[:3], self.rope_dim))
         return self._attend(tape, AttentionOp(self.scale, visibility), q, k, v)
 
@@ -148,8 +152,9 @@ class MLA(SoftmaxLayer):
             absorbed = concat(tape, 3, absorbed, narrow(tape, q, 3, self.head_dim, q.shape[3]))
         # The values include the rotary key, which is dropped afterwards: fused kernels copy a narrower v to pad it.
         op = SharedKeyAttentionOp(self.scale, visibility)
-        mixed = narrow(tape, self._attend(tape, op, absorbed, entries, entries, "latent_context"), 3, 0, self.d_latent)
-        return tape.apply("context", HeadProjectionOp(transposed=True), mixed, *v_up)
+        mixed = self._attend(tape, op, absorbed, entries, entries, "latent_context", Role.OTHER)
+        mixed = narrow(tape, mixed, 3, 0, self.d_latent)  # (N, H, Lq, d_latent)
+        return tape.apply("context", HeadProjectionOp(transposed=True), mixed, *v_up, role=Role.HEADS)
 
     def _is_decoding(self, span: Span) -> bool:
         """Whether to attend in latent space. A first prompt is cheaper expanded, as it has a query for every key."""
@@ -166,8 +171,8 @@ class MLA(SoftmaxLayer):
                 x = tape.run(name, module, x)
         return x
 
-    def _expand(self, tape: Tape, name: str, latent: Value) -> Value:
-        parts = [tape.run(stage, piece, latent) for stage, piece in self._pieces(name).items()]
+    def _expand(self, tape: Tape, name: str, latent: Value, role: Role) -> Value:
+        parts = [tape.run(stage, piece, latent, role=role) for stage, piece in self._pieces(name).items()]
         return split_heads(tape, concat(tape, 2, *parts) if len(parts) > 1 else parts[0], self.num_heads)
 
     def _pieces(self, name: str) -> dict[str, Any]:
@@ -181,6 +186,7 @@ class MLA(SoftmaxLayer):
         return TokenCache(self.backend, self._cache_layout())
 
 
+@storable
 class EGMLA(MLA):
     """Extended-Group MLA: there is one latent, and each group of heads owns its up-projections.
 

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from headwise._checks import divides, has_shape, score_mask, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, StateError
-from headwise._graph import OpType
 from headwise._modules.cache import Cache, TokenCache
 from headwise._modules.module import Module
 from headwise._modules.padding import Padding, padded_visibility, token_positions
+from headwise._op_type import OpType
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where
+from headwise._stages import Role
 from headwise._tape import Tape, Value
 from headwise.backend import Array, Visibility
 
@@ -31,7 +32,7 @@ def head_sizes(d_model: int, num_heads: int, num_kv_heads: int | None, head_dim:
 
 
 class AttentionLayer(Module):
-    """A module that mixes tokens of width `d_model`. Its `_wire` takes `padding_mask`."""
+    """A module that mixes tokens of width `d_model`. Its `wire` takes `padding_mask`."""
 
     op_type = OpType.ATTENTION
 
@@ -72,7 +73,7 @@ class Span:
 class SequenceLayer(AttentionLayer):
     """A layer over (N, L, d_model) that can keep a cache when it is causal.
 
-    Its `_wire` also takes `cache`, and `last`: a count of final tokens, whose outputs alone are then computed.
+    Its `wire` also takes `cache`, and `last`: a count of final tokens, whose outputs alone are then computed.
     """
 
     def __init__(self, d_model: int, *, causal: bool, use_cache: bool, device: Device, dtype: str) -> None:
@@ -124,9 +125,13 @@ class SequenceLayer(AttentionLayer):
             cache._admit(tape, self._cache_layout(), batch, length, padding)
         return Span(batch, length, last or length, padding, cache)
 
+    def _project_out(self, tape: Tape, span: Span, projection: Module | None, merged: Value) -> Value:
+        merged = span.without_pads(tape, merged)
+        return merged if projection is None else tape.run("out_proj", projection, merged, role=Role.ATTENTION_OUTPUT)
+
 
 class SoftmaxLayer(SequenceLayer):
-    """A sequence layer built on softmax attention. Its `_wire` also takes `mask`."""
+    """A sequence layer built on softmax attention. Its `wire` also takes `mask`."""
 
     num_heads: int
     window: int | None = None
@@ -164,8 +169,10 @@ class SoftmaxLayer(SequenceLayer):
                 mask = span.cache._mask_keys(mask, span.batch, span.length)
         return padded_visibility(tape.backend, span.real_keys, span.queries, self.causal, self.window, mask)
 
-    def _attend(self, tape: Tape, op: AttentionOp, q: Value, k: Value, v: Value, stage: str = "context") -> Value:
+    def _attend(
+        self, tape: Tape, op: AttentionOp, q: Value, k: Value, v: Value, stage: str = "context", role: Role = Role.HEADS
+    ) -> Value:
         """The attention itself, remembered for `last_attention_weights`."""
         remembered = op if tape.keeps_everything else None
         tape.defer(lambda: setattr(self, "_last_attention", remembered))
-        return tape.apply(stage, op, q, k, v, None)
+        return tape.apply(stage, op, q, k, v, None, role=role)

@@ -2,14 +2,16 @@
 
 from headwise._checks import has_shape, switches, whole_number
 from headwise._devices import Device
-from headwise._graph import OpType
 from headwise._lrp import RULES
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.module import Module
+from headwise._modules.storage import storable
+from headwise._op_type import OpType
 from headwise._ops.linear import LinearOp
 from headwise._tape import Tape, Value
 
 
+@storable
 class Linear(Module):
     """`x W^T + b`, from (..., in_features) to (..., out_features). `weight` is (out_features, in_features)."""
 
@@ -35,6 +37,6 @@ class Linear(Module):
         self.weight = start.weight(self.out_features, self.in_features)
         self.bias = start.constant(0.0, self.out_features) if bias else None
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         has_shape("x", x.shape, "...", self.in_features)
         return tape.apply("", LinearOp(), x, tape.parameter(self.weight), tape.parameter(self.bias))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,13 +14,16 @@ from headwise._checks import float_dtype, native_array, switches
 from headwise._devices import Device, get_backend
 from headwise._errors import ConfigError, DTypeError, ShapeError, StateError, UnsupportedRuleError
 from headwise._files import PathLike
-from headwise._graph import Graph, Node, OpType
+from headwise._graph import Graph, Node
 from headwise._inference import current_keep
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
+from headwise._modules import storage
 from headwise._modules.foreign import ForeignOp
+from headwise._op import Op, Pass
+from headwise._op_type import OpType
 from headwise._parameter import Parameter
-from headwise._record import Record, check_config
-from headwise._tape import Keep, Observer, Op, Pass, Reversed, Tape, Value
+from headwise._record import Record, accumulate, check_config
+from headwise._tape import Keep, Observer, Reversed, Tape, Value
 from headwise._transfer import to_numpy
 from headwise.backend import Array, Backend
 
@@ -27,7 +32,8 @@ class Module:
     """A function of one array, with parameters, a backward pass and a relevance pass.
 
     Attributes that are modules or parameters are found by themselves, in the order in which they were first set.
-    To write a module of your own, override `forward`, `backward` and `propagate_relevance`.
+    A module of your own defines `wire`, with `headwise.ops`. Or it overrides `forward`, `backward` and
+    `propagate_relevance`, and is then one step to whatever holds it.
     """
 
     op_type: ClassVar[OpType] = OpType.COMPOSITE
@@ -37,7 +43,7 @@ class Module:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if cls.__module__.partition(".")[0] in ("headwise", "headwise_models"):
+        if cls.__module__.partition(".")[0] == "headwise":
             return
         if vars(cls).keys() & {"forward", "backward", "propagate_relevance"}:
             cls._is_foreign = True
@@ -63,14 +69,20 @@ class Module:
     def __call__(self, x: Array, **options: Any) -> Array:
         return self.forward(x, **options)
 
-    def forward(self, x: Array) -> Array:
+    def wire(self, tape: Tape, x: Value, *args: Any, **options: Any) -> Value:
+        """Check the shape of `x`, and state the forward pass on `tape`. The reverse passes follow from it."""
+        raise NotImplementedError(f"{type(self).__name__} must implement forward, or wire")
+
+    def forward(self, x: Array, *args: Any, **options: Any) -> Array:
         """Run the module, and remember what the reverse passes need, unless under `inference()`."""
-        return self._forward(x)
+        if args:
+            raise TypeError(f"{type(self).__name__} takes one array, and its options by keyword")
+        return self._forward(x, **options)
 
     def backward(self, grad_output: Array) -> Array:
         """Return the gradient of the last input, and add to the `grad` of each trainable parameter."""
         result = self._reverse(self._last_record(), Pass.GRADIENT, grad_output, DEFAULT_CONFIG)
-        self._accumulate(result.gradients)
+        accumulate(self._backend, result.gradients)
         return result.signals[0]
 
     def propagate_relevance(self, relevance_out: Array, config: LRPConfig = DEFAULT_CONFIG) -> Array:
@@ -156,9 +168,7 @@ class Module:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, that `load_module` can open on any device."""
-        from headwise._modules.storage import save_module
-
-        save_module(self, path)
+        storage.save(self, path)
 
     # Mode and place
 
@@ -213,10 +223,6 @@ class Module:
 
     # What the built-in modules implement and use
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
-        """Check the shape of `x`, and state the forward pass on `tape`. The reverse passes follow from it."""
-        raise NotImplementedError(f"{type(self).__name__} must implement forward")
-
     def _forget(self) -> None:
         """Drop whatever was computed with the old parameters."""
         self._record = None
@@ -227,11 +233,11 @@ class Module:
     def _wiring(self) -> Callable[..., Value]:
         if self._is_foreign:
             return lambda tape, x, **options: tape.apply("", ForeignOp(self, options), x)
-        return self._wire
+        return self.wire
 
     def _forward(self, x: Array, **options: Any) -> Array:
         keep = current_keep.get()
-        y, record = self._run(self._wire, x, options, keep)
+        y, record = self._run(self.wire, x, options, keep)
         self._record = None if keep is Keep.NOTHING else record
         return y if keep is Keep.NOTHING else self._hand_back(y, x)
 
@@ -239,9 +245,9 @@ class Module:
         weights = self.parameters()
         return self._backend.hand_back(y, [x, *(p.data for p in weights)], any(p.requires_grad for p in weights))
 
-    def _record_call(self, x: Array, options: dict[str, Any], observer: Observer | None = None) -> tuple[Array, Record]:
+    def _record_call(self, x: Array, options: dict[str, Any], *observers: Observer) -> tuple[Array, Record]:
         """A forward pass whose record goes to the caller."""
-        y, record = self._run(self._wiring(), x, options, Keep.EVERYTHING, observer)
+        y, record = self._run(self._wiring(), x, options, Keep.EVERYTHING, *observers)
         if not self._is_foreign:
             self._record = record
         return y, record
@@ -252,21 +258,22 @@ class Module:
         x: Array,
         options: dict[str, Any],
         keep: Keep,
-        observer: Observer | None = None,
+        *observers: Observer,
     ) -> tuple[Array, Record]:
         backend = self._backend
         x = native_array("x", x, backend, self._dtype)
         for name, parameter in self.named_parameters():
             native_array(name, parameter.data, backend, self._dtype)
-        tape = Tape(backend, keep, observer)
+        tape = Tape(backend, keep, observers)
         # The record has its own input and output, so that the caller may go on with `x += m(x)`.
         source = tape.input(backend.copy(x) if tape.recording else x)
         result = wiring(tape, source, **options)
         tape.commit()
-        return backend.copy(result.data) if tape.recording else result.data, Record(tape, [source], [result])
+        record = Record(tape, [source], [result], self._check_rule)
+        return backend.copy(result.data) if tape.recording else result.data, record
 
     def _last_record(self) -> Record:
-        if self._is_foreign and type(self)._wire is Module._wire:
+        if self._is_foreign and type(self).wire is Module.wire:
             raise NotImplementedError(f"{type(self).__name__} must implement backward")
         if self._record is None:
             raise StateError(
@@ -275,13 +282,8 @@ class Module:
         return self._record
 
     def _reverse(self, record: Record, kind: Pass, signal: Array, config: LRPConfig) -> Reversed:
-        if kind is not Pass.GRADIENT:
-            self._check_rule(config)
+        """headwise-torch 0.1.0 calls this, `_record_call` and `_forget`, and reads `_record`."""
         return record.reverse(kind, [signal], config)
-
-    def _accumulate(self, gradients: Mapping[Parameter, Array]) -> None:
-        for parameter, gradient in gradients.items():
-            parameter.grad = self._backend.copy(gradient) if parameter.grad is None else parameter.grad + gradient
 
     def _check_rule(self, config: LRPConfig) -> None:
         rule = check_config(config).rule
@@ -291,6 +293,24 @@ class Module:
             name, module = own_fault[0] if own_fault else lacking[-1]
             where = f" (at {name})" if name else ""
             raise UnsupportedRuleError(f"{type(module).__name__}{where} does not implement the relevance rule {rule!r}")
+
+
+def load_module(path: PathLike, *, device: Device = None, dtype: str | None = None) -> Module:
+    """Open what `Module.save` wrote. Without `dtype`, it keeps the saved one, or float32 if the device lacks that."""
+    module: Module = storage.load(path, get_backend(device))
+    return module if dtype is None else module.to(dtype=dtype)
+
+
+def takes(module: Module, option: str, *, unnamed: bool = False) -> bool:
+    """Whether the module's call names this keyword; or, with `unnamed`, has `**options` that would let it through."""
+    names, is_open = _keywords(type(module).forward if module._is_foreign else type(module).wire)
+    return option in names or (unnamed and is_open)
+
+
+@cache
+def _keywords(function: Callable[..., object]) -> tuple[frozenset[str], bool]:
+    arguments = inspect.signature(function).parameters
+    return frozenset(arguments), any(each.kind is each.VAR_KEYWORD for each in arguments.values())
 
 
 def _snapshot(argument: object) -> object:

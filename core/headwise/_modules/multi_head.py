@@ -9,13 +9,16 @@ from headwise._modules.layer import SoftmaxLayer, head_sizes
 from headwise._modules.linear import Linear
 from headwise._modules.norms import RMSNorm
 from headwise._modules.rope import RoPE
+from headwise._modules.storage import storable
 from headwise._ops.attention import AttentionOp
 from headwise._ops.elementwise import GateOp
 from headwise._ops.layout import last_tokens, merge_heads, split_heads
+from headwise._stages import Role
 from headwise._tape import Tape, Value
 from headwise.backend import Array
 
 
+@storable
 class MultiHeadAttention(SoftmaxLayer):
     """`softmax(scale * q k^T) v` in each head, between input and output projections.
 
@@ -92,7 +95,7 @@ class MultiHeadAttention(SoftmaxLayer):
     def uses_qk_norm(self) -> bool:
         return self.q_norm is not None
 
-    def _wire(
+    def wire(
         self,
         tape: Tape,
         x: Value,
@@ -104,26 +107,26 @@ class MultiHeadAttention(SoftmaxLayer):
     ) -> Value:
         span = self._span(tape, x, padding_mask, cache, last)
         visibility = self._visibility(tape, span, mask)
-        x = span.without_pads(tape, x)
-        asking = last_tokens(tape, x, last)
+        x = span.without_pads(tape, x)  # (N, L, d_model)
+        asking = last_tokens(tape, x, last)  # (N, Lq, d_model)
 
-        q = tape.run("q_proj", self.q_proj, asking)
-        k = tape.run("k_proj", self.k_proj, x)
-        v = tape.run("v_proj", self.v_proj, x)
-        q = self._normed_heads(tape, q, self.num_heads, "q_norm", self.q_norm)
-        k = self._normed_heads(tape, k, self.num_kv_heads, "k_norm", self.k_norm)
+        q = tape.run("q_proj", self.q_proj, asking, role=Role.QUERIES)  # (N, Lq, H * D)
+        k = tape.run("k_proj", self.k_proj, x, role=Role.KEYS)  # (N, L, Hkv * D)
+        v = tape.run("v_proj", self.v_proj, x, role=Role.VALUES)
+        q = self._normed_heads(tape, q, self.num_heads, "q_norm", self.q_norm)  # (N, H, Lq, D)
+        k = self._normed_heads(tape, k, self.num_kv_heads, "k_norm", self.k_norm)  # (N, Hkv, L, D)
         v = split_heads(tape, v, self.num_kv_heads)
         if self.rope is not None:
             positions = span.positions
             q = tape.run("rope_q", self.rope, q, positions=positions[..., -span.queries :])
             k = tape.run("rope_k", self.rope, k, positions=positions)
         if span.cache is not None:
-            k, v = span.cache._extend(tape, span.real_keys, k, v)
-        context = self._attend(tape, AttentionOp(self.scale, visibility), q, k, v)  # scores, softmax, weights x V
-        merged = merge_heads(tape, context)
+            k, v = span.cache._extend(tape, span.real_keys, k, v)  # (N, Hkv, cached + L, D)
+        context = self._attend(tape, AttentionOp(self.scale, visibility), q, k, v)  # (N, H, Lq, D)
+        merged = merge_heads(tape, context)  # (N, Lq, H * D)
         if self.gate_proj is not None:
             merged = tape.apply("gate", GateOp("sigmoid"), tape.run("gate_proj", self.gate_proj, asking), merged)
-        return tape.run("out_proj", self.out_proj, span.without_pads(tape, merged))
+        return self._project_out(tape, span, self.out_proj, merged)  # (N, Lq, d_model)
 
     def _normed_heads(self, tape: Tape, x: Value, heads: int, name: str, norm: RMSNorm | None) -> Value:
         if norm is not None and self.qk_norm_axis == "all":

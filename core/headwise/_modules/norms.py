@@ -2,13 +2,15 @@
 
 from headwise._checks import finite_number, has_shape, positive_number, switches, whole_number
 from headwise._devices import Device
-from headwise._graph import OpType
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.module import Module
+from headwise._modules.storage import storable
+from headwise._op_type import OpType
 from headwise._ops.norm import NormOp
 from headwise._tape import Tape, Value
 
 
+@storable
 class RMSNorm(Module):
     """`x / sqrt(mean(x^2) + eps) * (offset + weight)`. `offset=1` suits weights stored as an offset from one."""
 
@@ -30,11 +32,12 @@ class RMSNorm(Module):
         self.offset = finite_number("offset", offset)
         self.weight = Initializer(self, seed, init).constant(1 - self.offset, self.width)
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         has_shape("x", x.shape, "...", self.width)
         return tape.apply("", NormOp(self.eps, False, self.offset), x, tape.parameter(self.weight), None)
 
 
+@storable
 class LayerNorm(Module):
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
 
@@ -58,6 +61,6 @@ class LayerNorm(Module):
         self.weight = start.constant(1.0, self.width)
         self.bias = start.constant(0.0, self.width) if bias else None
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         has_shape("x", x.shape, "...", self.width)
         return tape.apply("", NormOp(self.eps, True), x, tape.parameter(self.weight), tape.parameter(self.bias))

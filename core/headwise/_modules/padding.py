@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import boolean_array, has_shape
+from headwise._checks import boolean_array, causal_window, has_shape
+from headwise._ops.attention import AttentionOp
+from headwise._tape import Tape
 from headwise.backend import Array, Backend, Visibility
 
 
@@ -32,12 +34,25 @@ class Padding:
         real = np.array(padding_mask if from_host else backend.to_numpy(native))
         return None if real.all() else Padding(real, backend.from_numpy(real[..., None]))
 
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """Each token's count of real tokens before it, (N, L); 0 at a pad."""
+        return token_positions(self.real.shape[1], self, 0)
+
 
 def token_positions(length: int, padding: Padding | None, start: int | NDArray[np.int64]) -> NDArray[np.int64]:
     """Each token's count of real tokens before it, (L,) or (N, L). `start` is that count for the first, or (N, 1)."""
     if padding is None:
         return start + np.arange(length)
     return np.where(padding.real, start + np.cumsum(padding.real, axis=1) - 1, 0)
+
+
+def attention_over(
+    tape: Tape, padding: Padding | None, scale: float, *, causal: bool = False, window: int | None = None
+) -> AttentionOp:
+    """The op of self-attention in which pads are neither seen nor counted."""
+    real, count = (None, 0) if padding is None else (padding.real, padding.real.shape[1])
+    return AttentionOp(scale, padded_visibility(tape.backend, real, count, causal, causal_window(window, causal), None))
 
 
 def padded_visibility(

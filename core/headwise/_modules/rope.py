@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 from headwise._checks import has_shape, one_of, positive_number, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, DTypeError, ShapeError
-from headwise._graph import OpType
 from headwise._modules.module import Module
 from headwise._modules.rope_scaling import Scaling
+from headwise._modules.storage import storable
+from headwise._op_type import OpType
 from headwise._ops.rope import RopeOp
 from headwise._tape import Tape, Value
 from headwise._transfer import to_numpy
 from headwise.backend import Array, Backend
 
 
+@storable
 class RoPE(Module):
     """Turns pair i of (..., L, D) by `position * theta^(-2i/D)`: `(a, b) -> (a cos - b sin, a sin + b cos)`.
 
@@ -61,7 +63,7 @@ class RoPE(Module):
         """The angle per position of each pair, for inputs of this width."""
         return self._scaling.frequencies(self.theta, self._turned_width(width, "width"))
 
-    def _wire(self, tape: Tape, x: Value, *, offset: int = 0, positions: Any = None) -> Value:
+    def wire(self, tape: Tape, x: Value, *, offset: int = 0, positions: Any = None) -> Value:
         shape = x.shape
         has_shape("x", shape, "...", "L", "D")
         host = np.arange(shape[-2]) if positions is None else to_numpy(positions)

@@ -7,9 +7,11 @@ from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.layer import AttentionLayer, head_sizes
 from headwise._modules.linear import Linear
 from headwise._modules.padding import Padding
+from headwise._modules.storage import storable
 from headwise._modules.windows import Extent, Partition, Window
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where, merge_heads, split_heads
+from headwise._stages import Role
 from headwise._tape import Tape, Value
 from headwise.backend import Array, Visibility
 
@@ -26,6 +28,7 @@ class _WindowAttentionOp(AttentionOp):
         return xp.permute_dims(xp.reshape(weights, (self.batch, -1, *weights.shape[1:])), (0, 2, 1, 3, 4))
 
 
+@storable
 class ShiftedWindowAttention(AttentionLayer):
     """Multi-head attention in which a token sees only its own window. Time and memory are linear in the tokens.
 
@@ -119,7 +122,7 @@ class ShiftedWindowAttention(AttentionLayer):
         super()._forget()
         self._last_attention = None
 
-    def _wire(self, tape: Tape, x: Value, *, padding_mask: Array | None = None, shifted: bool = True) -> Value:
+    def wire(self, tape: Tape, x: Value, *, padding_mask: Array | None = None, shifted: bool = True) -> Value:
         """`shifted=False` leaves out the roll, as Swin does on a grid that one window spans."""
         window = self._window if shifted else Window(self._window.size, (0,) * len(self._window.size))
         has_shape("x", x.shape, "N", *(["L"] if len(window.size) == 1 else ["rows", "cols"]), self.d_model)
@@ -128,18 +131,19 @@ class ShiftedWindowAttention(AttentionLayer):
         kept = None if padding is None else padding.kept
 
         x = partition.split(tape, keep_where(tape, x, kept))  # (N * windows, area, d_model)
-        q = split_heads(tape, tape.run("q_proj", self.q_proj, x), self.num_heads)
-        k = split_heads(tape, tape.run("k_proj", self.k_proj, x), self.num_kv_heads)
-        v = split_heads(tape, tape.run("v_proj", self.v_proj, x), self.num_kv_heads)
+        q = split_heads(tape, tape.run("q_proj", self.q_proj, x, role=Role.QUERIES), self.num_heads)
+        k = split_heads(tape, tape.run("k_proj", self.k_proj, x, role=Role.KEYS), self.num_kv_heads)
+        v = split_heads(tape, tape.run("v_proj", self.v_proj, x, role=Role.VALUES), self.num_kv_heads)
         table = tape.parameter(self.position_bias)
         visibility = partition.visibility(tape.backend, padding, self.mask_wrapped, self.mask_filler)
         op = _WindowAttentionOp(self.scale, visibility, partition.batch)
-        context = tape.apply("context", op, q, k, v, None if table is None else window.spread(tape, table))
-        merged = partition.join(tape, merge_heads(tape, context))
+        bias = None if table is None else window.spread(tape, table)  # (1, H, area, area)
+        context = tape.apply("context", op, q, k, v, bias, role=Role.HEADS)  # (N * windows, H, area, D)
+        merged = partition.join(tape, merge_heads(tape, context))  # (N, *grid, H * D)
 
         remembered = op if tape.keeps_everything else None
         tape.defer(lambda: setattr(self, "_last_attention", remembered))
-        return tape.run("out_proj", self.out_proj, keep_where(tape, merged, kept))
+        return tape.run("out_proj", self.out_proj, keep_where(tape, merged, kept), role=Role.ATTENTION_OUTPUT)
 
 
 def _extent(sides: tuple[int, ...]) -> Extent:

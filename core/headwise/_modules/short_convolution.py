@@ -3,10 +3,10 @@
 import numpy as np
 
 from headwise._devices import Device
-from headwise._graph import OpType
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.module import Module
 from headwise._modules.padding import Padding
+from headwise._op_type import OpType
 from headwise._ops.convolution import ConvolutionOp, ReorderOp
 from headwise._ops.layout import concat
 from headwise._tape import Tape, Value
@@ -27,18 +27,18 @@ class ShortConvolution(Module):
             rows.data = rows.data * ((channels + size) / (1 + size)) ** 0.5
         self.weight = rows
 
-    def _wire(
+    def wire(
         self,
         tape: Tape,
         x: Value,
         *,
         padding: Padding | None = None,
         history: Array | None = None,
-        new_histories: list[Array] | None = None,
+        kept: list[Array] | None = None,
     ) -> Value:
         """x is (N, L, channels). `history` holds the inputs before it, (N, size - 1, channels).
 
-        The history for the next call is appended to `new_histories`.
+        The history for the next call is appended to `kept`.
         """
         backend, (batch, length, _) = tape.backend, x.shape
         if history is None:
@@ -47,8 +47,8 @@ class ShortConvolution(Module):
         if padding is not None:  # pads go to the front, so that real tokens are neighbours
             real = np.pad(padding.real, ((0, 0), (self.size - 1, 0)), constant_values=True)
             x = tape.apply(None, ReorderOp(np.argsort(real, axis=1, kind="stable")), x)
-        if new_histories is not None:
-            new_histories.append(backend.copy(x.data[:, length:, :]))
+        if kept is not None:
+            kept.append(backend.copy(x.data[:, length:, :]))
         y = tape.apply("", ConvolutionOp(), x, tape.parameter(self.weight))
         if padding is None:
             return y

@@ -3,22 +3,28 @@
 import inspect
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-import headwise
-from headwise._devices import Device, get_backend
+from headwise._devices import get_backend
 from headwise._errors import ConfigError, FormatError, HeadwiseError
 from headwise._files import PathLike, read_tensors, write_tensors
-from headwise._modules.module import Module
 from headwise.backend import Backend
 
 _FORMAT, _VERSION = "headwise-module", 1
 _NOT_CONFIG = ("seed", "init", "device", "dtype")
+_CLASSES: dict[str, Any] = {}
+_C = TypeVar("_C", bound=type)
 
 
-def save_module(module: Module, path: PathLike) -> None:
+def storable(kind: _C) -> _C:
+    """Mark a class of module as one that a file may name. Nothing else is ever built from a file."""
+    _CLASSES[kind.__name__] = kind
+    return kind
+
+
+def save(module: Any, path: PathLike) -> None:
     config = json.dumps(_Encoder().encode(module))
     rebuilt = _Decoder(get_backend("reference"), "float32").decode(json.loads(config))
     if _outline(rebuilt) != _outline(module):
@@ -36,13 +42,11 @@ def save_module(module: Module, path: PathLike) -> None:
     write_tensors(path, _FORMAT, _VERSION, module.state_dict(), metadata)
 
 
-def load_module(path: PathLike, *, device: Device = None, dtype: str | None = None) -> Module:
-    """Open what `Module.save` wrote. Without `dtype`, it keeps the saved one, or float32 if the device lacks that."""
-    backend = get_backend(device)
+def load(path: PathLike, backend: Backend) -> Any:
     tensors, metadata = read_tensors(path, _FORMAT, _VERSION)
     try:
         saved = metadata["dtype"]
-        module: Module = _Decoder(backend, saved if saved in backend.dtypes else "float32").decode(
+        module = _Decoder(backend, saved if saved in backend.dtypes else "float32").decode(
             json.loads(metadata["config"])
         )
         module.load_state_dict(tensors)
@@ -51,17 +55,16 @@ def load_module(path: PathLike, *, device: Device = None, dtype: str | None = No
         module.set_training(json.loads(metadata["training"]))
     except (HeadwiseError, LookupError, TypeError, ValueError, AttributeError, MemoryError, RecursionError) as error:
         raise FormatError(f"{path} does not describe a module that can be built: {error}") from error
-    return module if dtype is None else module.to(dtype=dtype)
+    return module
 
 
-def _public_class(name: str) -> type[Module]:
-    found = getattr(headwise, name, None)
-    if not (isinstance(found, type) and issubclass(found, Module)):
+def _public_class(name: str) -> Any:
+    if name not in _CLASSES:
         raise ConfigError(f"{name} is not one of headwise's own modules, so only its state_dict() can be kept")
-    return found
+    return _CLASSES[name]
 
 
-def _outline(module: Module) -> list[object]:
+def _outline(module: Any) -> list[object]:
     """What must be the same in a module and in what its config builds."""
     plain = (bool, int, float, str, dict, type(None))
     settings = [
@@ -75,10 +78,10 @@ class _Encoder:
     """Constructor arguments as JSON. A module is `{"class", "args", "kwargs"}`, or `{"same_as": n}` when met again."""
 
     def __init__(self) -> None:
-        self._seen: dict[Module, int] = {}
+        self._seen: dict[object, int] = {}
 
     def encode(self, value: Any) -> Any:
-        if isinstance(value, Module):
+        if hasattr(value, "_arguments"):
             if value in self._seen:
                 return {"same_as": self._seen[value]}
             args, kwargs = value._arguments
@@ -99,7 +102,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self, backend: Backend, dtype: str) -> None:
         self._place: dict[str, Any] = {"device": backend, "dtype": dtype}
-        self._built: list[Module] = []
+        self._built: list[object] = []
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):

@@ -91,15 +91,15 @@ class Partition:
 
     def split(self, tape: Tape, x: Value) -> Value:
         """(N, *grid, ...) -> (N * windows, area, ...), with zeros as filler."""
-        rest = x.shape[1 + len(self.grid) :]
+        rest, self._axes = x.shape[1 + len(self.grid) :], x._stage.axes
         x = self._move(tape, reshape(tape, x, self.batch, -1, *rest), self._sources.ravel(), self._places)
-        return reshape(tape, x, -1, self.window.area, *rest)
+        return reshape(tape, x, -1, self.window.area, *rest, axes=("windows", "places", "width") if self._axes else ())
 
     def join(self, tape: Tape, x: Value) -> Value:
         """The reverse of `split`."""
         rest = x.shape[2:]
         x = self._move(tape, reshape(tape, x, self.batch, -1, *rest), self._places, self._sources.ravel())
-        return reshape(tape, x, self.batch, *self.grid, *rest)
+        return reshape(tape, x, self.batch, *self.grid, *rest, axes=self._axes)
 
     def visibility(
         self, backend: Backend, padding: Padding | None, mask_wrapped: bool, mask_filler: bool = True

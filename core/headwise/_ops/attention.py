@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array, AttentionCall, AttentionSignals, Backend, Visibility
 
 
 class AttentionOp(Op):
-    """Takes q, k, v and a 4-D bias or None."""
+    """Takes q (N, H, Lq, D), k (N, Hkv, Lk, D), v (N, Hkv, Lk, Dv) and a 4-D bias or None."""
 
     def __init__(self, scale: float, visibility: Visibility) -> None:
         self.scale, self.visibility = scale, visibility
@@ -21,13 +22,14 @@ class AttentionOp(Op):
         self.out, self.saved = backend.attention(self.call, tape.recording and not tape.cached)
         return self.out
 
-    def clear_blind_queries(self) -> None:
+    def _clear_blind_queries(self) -> None:
         """Keep a NaN in a query that saw no key out of the reverse passes. Had it seen one, its output would be NaN."""
         xp, q = self.backend.xp, self.call.q
         kept = xp.isfinite(q) | xp.any(self.out != 0, axis=-1, keepdims=True)
         self.call = replace(self.call, q=xp.where(kept, q, 0.0))
 
     def weights(self) -> Array:
+        """The softmax weights, (N, H, Lq, Lk), computed now."""
         return self.backend.attention_weights(self.call)
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:

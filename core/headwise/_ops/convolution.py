@@ -3,21 +3,22 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise._op import Op, Signals, Walk
 from headwise._ops.layout import LayoutOp
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._tape import Tape
 from headwise.backend import Array, Backend
 
 
 class ConvolutionOp(Op):
-    """`y_t = sum_j weight[:, j] * x_{t + j}`, from (N, W - 1 + L, C) to (N, L, C). Relevance is the epsilon rule."""
+    """`y_t = sum_j weight[:, j] * x_{t + j}`, from (N, W - 1 + L, C) to (N, L, C)."""
+
+    linear = True
 
     def forward(self, tape: Tape, x: Array, weight: Array) -> Array:
         backend = tape.backend
         self.taps = backend.xp.stack(backend.xp.unstack(backend.widen(weight), axis=1))  # (W, C), each row packed
-        y = backend.cast(_slide(backend.widen(x), self.taps), x.dtype)
-        if tape.keeps_everything:
-            self.x, self.y = x, y
-        return y
+        self.x = x if tape.keeps_everything else None
+        return backend.cast(_slide(backend.widen(x), self.taps), x.dtype)
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         backend, xp, (wants_x, wants_weight) = walk.backend, walk.backend.xp, walk.wants
@@ -32,10 +33,6 @@ class ConvolutionOp(Op):
             sums = [xp.sum(wide * x[:, j : j + length, :], axis=(0, 1)) for j in range(width)]
             d_weight = backend.cast(xp.stack(sums, axis=1), grad.dtype)
         return d_x, d_weight
-
-    def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        signal, _ = self.gradient(walk, walk.over(relevance, self.y))
-        return None if signal is None else walk.backend.widen(self.x) * signal, None
 
 
 def _slide(x: Array, taps: Array) -> Array:

@@ -1,6 +1,7 @@
 """From a projection to the logarithm of a decay, in float32 or better. Gates are constants to relevance."""
 
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array
 from headwise.backend._arrays import ArrayLibrary
 from headwise.backend._formulas.activations import sigmoid

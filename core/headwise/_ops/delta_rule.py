@@ -7,7 +7,8 @@ half to the values, and the rest split between q and k.
 
 from typing import NamedTuple
 
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array, DeltaRuleCall, DeltaRuleSignals
 
 
@@ -33,14 +34,14 @@ class DeltaRuleOp(Op):
         self, tape: Tape, q: Array, k: Array, v: Array, log_alpha: Array, beta: Array, state: Array | None
     ) -> Array | tuple[Array, Array]:
         backend = tape.backend
-        self.operands = (q, k, v, log_alpha, beta, state)
+        self.given = (q, k, v, log_alpha, beta, state)
         out, final, self.saved = backend.delta_rule(self._call(tape), tape.recording and not tape.cached)
         self.out = out if tape.keeps_everything else None
         self.final_state = final if tape.keeps_everything or tape.cached else None
         return (out, final) if self.gives_state else out
 
     def gradient(self, walk: Walk, grad: Array | None, grad_state: Array | None = None) -> Signals:
-        pairs = zip(self._backward(walk, grad, grad_state, False), self.operands, strict=True)
+        pairs = zip(self._backward(walk, grad, grad_state, False), self.given, strict=True)
         return tuple(None if operand is None else walk.backend.cast(d, operand.dtype) for d, operand in pairs)
 
     def modified_gradient(self, walk: Walk, grad: Array | None, grad_state: Array | None = None) -> Signals:
@@ -63,11 +64,11 @@ class DeltaRuleOp(Op):
         signals = self.modified_gradient(walk, *(None if r is None else walk.over(r, z) for r, z in pairs))
         return tuple(
             None if signal is None or operand is None else walk.backend.widen(operand) * signal
-            for signal, operand in zip(signals, self.operands, strict=True)
+            for signal, operand in zip(signals, self.given, strict=True)
         )
 
     def _call(self, place: Tape | Walk) -> DeltaRuleCall:
-        backend, (q, k, v, log_alpha, beta, state) = place.backend, self.operands
+        backend, (q, k, v, log_alpha, beta, state) = place.backend, self.given
         if state is None:
             state = backend.zeros((*k.shape[:2], k.shape[3], v.shape[3]), backend.widen(v[:, :, :1, :]).dtype)
         return DeltaRuleCall(q, k, v, log_alpha, beta, backend.widen(state), self.scale, self.decay_first)

@@ -1,33 +1,53 @@
-"""Sums, activations and gates."""
+"""Sums, products, activations and gates."""
 
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._checks import one_of
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array
+from headwise.backend._formulas.activations import ACTIVATIONS
 
 
 class AddOp(Op):
-    """`a + b`, with broadcasting. Relevance follows the epsilon rule."""
+    """`a + b`, with broadcasting."""
+
+    linear = True
 
     def forward(self, tape: Tape, a: Array, b: Array) -> Array:
-        total = a + b
         self.shapes = (a.shape, b.shape)
-        if tape.keeps_everything:
-            self.terms, self.total = (a, b), total
-        return total
+        return a + b
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         pairs = zip(self.shapes, walk.wants, strict=True)
         return tuple(walk.backend.sum_to(grad, shape) if wanted else None for shape, wanted in pairs)
 
-    def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        pairs = zip(self.terms, self.gradient(walk, walk.over(relevance, self.total)), strict=True)
-        return tuple(None if signal is None else walk.backend.widen(term) * signal for term, signal in pairs)
+
+class MultiplyOp(Op):
+    """`a * b`, with broadcasting. Each factor gets half of the relevance, unless b is a weight, a constant or a gate.
+
+    With `holds_second`, and always under CP-LRP, a gets it all.
+    """
+
+    def __init__(self, *, holds_second: bool) -> None:
+        self.holds_second = holds_second
+
+    def forward(self, tape: Tape, a: Array, b: Array) -> Array:
+        self.a, self.b = a, b
+        return a * b
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        triples = zip((self.a, self.b), (self.b, self.a), walk.wants, strict=True)
+        return tuple(walk.backend.sum_to(grad * other, own.shape) if wanted else None for own, other, wanted in triples)
+
+    def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
+        holds = self.holds_second or walk.holds_gates
+        return (self.gradient(walk, grad)[0], None) if holds else self.gradient(walk, grad * 0.5)
 
 
 class ActivationOp(Op):
     """`f(x)`. Relevance follows the identity rule."""
 
     def __init__(self, kind: str) -> None:
-        self.kind = kind
+        self.kind = one_of("kind", kind, ACTIVATIONS)
 
     def forward(self, tape: Tape, x: Array) -> Array:
         self.x = x
@@ -47,7 +67,7 @@ class GateOp(Op):
     """`f(gate) * up`. Each factor gets half of the relevance; under CP-LRP `up` gets it all."""
 
     def __init__(self, kind: str) -> None:
-        self.kind = kind
+        self.kind = one_of("kind", kind, ACTIVATIONS)
 
     def forward(self, tape: Tape, gate: Array, up: Array) -> Array:
         self.gate, self.up = gate, up

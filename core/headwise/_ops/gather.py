@@ -3,8 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise._errors import ShapeError
+from headwise._op import Signals, Walk
 from headwise._ops.layout import LayoutOp
-from headwise._tape import Signals, Tape, Walk
+from headwise._tape import Tape, Value
 from headwise.backend import Array, Backend
 
 NOWHERE = -1
@@ -37,3 +39,15 @@ class GatherOp(LayoutOp):
             index = np.where(absent, x.shape[axis], index)
             x = backend.xp.concat([x, backend.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)], axis=axis)
         return backend.xp.take(x, backend.from_numpy(index, "int64"), axis=axis)
+
+
+def take(tape: Tape, x: Value, axis: int, index: NDArray[np.int64]) -> Value:
+    """The elements at `index`, a 1-D host array, along `axis`. They may repeat, and -1 gives zeros."""
+    axis %= x.data.ndim
+    if index.ndim != 1 or not NOWHERE <= index.min() <= index.max() < x.shape[axis]:
+        raise ShapeError(f"index must be a row of integers from -1 to {x.shape[axis] - 1}, got {index}")
+    order = np.argsort(index, kind="stable")[np.count_nonzero(index == NOWHERE) :]
+    turns = np.arange(len(order)) - np.searchsorted(index[order], index[order])
+    readers = np.full((x.shape[axis], turns.max(initial=0) + 1), NOWHERE)
+    readers[index[order], turns] = order
+    return tape.apply(None, GatherOp(axis, index, readers), x)

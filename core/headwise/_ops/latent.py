@@ -3,8 +3,9 @@
 With `K_h = c Wk_h^T` and `V_h = c Wv_h^T`, a head's scores are `(q_h Wk_h) c^T` and its context is `(A_h c) Wv_h^T`.
 """
 
+from headwise._op import Op
 from headwise._ops.attention import AttentionOp
-from headwise._tape import Op, Tape
+from headwise._tape import Tape
 from headwise.backend import Array, AttentionCall, Visibility
 
 

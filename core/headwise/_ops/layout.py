@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 
-from headwise._tape import Op, Signals, Tape, Value, Walk
+from headwise._errors import ShapeError
+from headwise._op import Op, Signals, Walk
+from headwise._stages import Axes
+from headwise._tape import Tape, Value
 from headwise.backend import Array
 
 
 class LayoutOp(Op):
+    """An op that only moves elements, so that `gradient` carries every kind of signal."""
+
+    linear = True
+
     def relevance(self, walk: Walk, *signals: Array) -> Signals:
         return self.gradient(walk, *signals)
 
@@ -22,6 +29,9 @@ class _Reshape(LayoutOp):
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         return (walk.backend.xp.reshape(grad, self.before),)
 
+    def _axes(self, axes: Axes) -> Axes:
+        return ()
+
 
 class _Permute(LayoutOp):
     def __init__(self, axes: Sequence[int]) -> None:
@@ -32,6 +42,9 @@ class _Permute(LayoutOp):
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         return (walk.backend.xp.permute_dims(grad, tuple(map(self.axes.index, range(len(self.axes))))),)
+
+    def _axes(self, axes: Axes) -> Axes:
+        return tuple(axes[axis] for axis in self.axes)
 
 
 class _Narrow(LayoutOp):
@@ -90,16 +103,20 @@ def _along(x: Array, axis: int, start: int, stop: int) -> Array:
     return x[(*[slice(None)] * axis, slice(start, stop), ...)]
 
 
-def reshape(tape: Tape, x: Value, *shape: int) -> Value:
-    return tape.apply(None, _Reshape(shape), x)
+def reshape(tape: Tape, x: Value, *shape: int, axes: Axes = ()) -> Value:
+    """`axes` names the new axes, for the stages that follow."""
+    return tape.apply(None, _Reshape(shape), x, axes=axes)
 
 
 def permute(tape: Tape, x: Value, *axes: int) -> Value:
-    return tape.apply(None, _Permute(axes), x)
+    return tape.apply(None, _Permute([axis % len(axes) for axis in axes]), x)
 
 
 def narrow(tape: Tape, x: Value, axis: int, start: int, stop: int) -> Value:
+    """Elements `start` to `stop - 1` along `axis`."""
     axis %= x.data.ndim
+    if not 0 <= start <= stop <= x.shape[axis]:
+        raise ShapeError(f"start and stop must lie from 0 to {x.shape[axis]}, in order; got {start} and {stop}")
     return x if stop - start == x.shape[axis] else tape.apply(None, _Narrow(axis, start, stop), x)
 
 
@@ -123,13 +140,14 @@ def last_tokens(tape: Tape, x: Value, count: int | None) -> Value:
 
 def split_heads(tape: Tape, x: Value, heads: int) -> Value:
     """(N, L, H * D) -> (N, H, L, D)."""
-    batch, length = x.shape[:2]
+    (batch, length), (rows, tokens) = x.shape[:2], x._stage.axes[:2] or ("", "")
+    axes = (rows, "heads", tokens, "width") if rows else ()
     if length == 1:  # moving an axis of one moves nothing
-        return reshape(tape, x, batch, heads, 1, -1)
-    return permute(tape, reshape(tape, x, batch, length, heads, -1), 0, 2, 1, 3)
+        return reshape(tape, x, batch, heads, 1, -1, axes=axes)
+    return tape.apply(None, _Permute((0, 2, 1, 3)), reshape(tape, x, batch, length, heads, -1), axes=axes)
 
 
 def merge_heads(tape: Tape, x: Value) -> Value:
     """(N, H, L, D) -> (N, L, H * D)."""
-    batch, _, length, _ = x.shape
-    return reshape(tape, x if length == 1 else permute(tape, x, 0, 2, 1, 3), batch, length, -1)
+    (batch, _, length, _), axes = x.shape, x._stage.axes[:1] + x._stage.axes[2:]
+    return reshape(tape, x if length == 1 else permute(tape, x, 0, 2, 1, 3), batch, length, -1, axes=axes)

@@ -1,10 +1,15 @@
 """`x W^T + b`, and its four relevance rules (Montavon et al. 2019, in the signed forms that zennit defines)."""
 
-from headwise._tape import Op, Signals, Tape, Walk
-from headwise.backend import Array
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
+from headwise.backend import Array, Backend
 
 
 class LinearOp(Op):
+    """Takes x (..., in), a weight (out, in) and a bias or None."""
+
+    linear = True
+
     def forward(self, tape: Tape, x: Array, weight: Array, bias: Array | None) -> Array:
         y = tape.backend.linear(x, weight, bias)
         self.weight, self.bias = weight, bias
@@ -31,6 +36,22 @@ class LinearOp(Op):
         return getattr(rules, config.rule)(relevance), None, None
 
 
+def gamma_signal(
+    backend: Backend, gamma: float, x: Array, weight: Array, bias: Array, z: Array, relevance: Array, epsilon: float
+) -> Array:
+    """What x is multiplied by under the gamma rule, which counts a term t `1 + gamma` times if it has the sign of z.
+
+    Since `max(t, 0) = (t + |t|) / 2`, the weighted sum is `(1 + gamma / 2) z + sign(z) (gamma / 2) (|x| |W|^T + |b|)`.
+    That takes three products in all, and is never nearer to zero than z is, so `epsilon` may be 0.
+    """
+    xp, size = backend.xp, backend.xp.abs(backend.widen(weight))
+    terms = backend.linear(xp.abs(x), size, None if bias is None else xp.abs(backend.widen(bias)))
+    extra = gamma / 2 / (1 + gamma / 2)  # divided through by 1 + gamma / 2, so that no gamma overflows
+    share = relevance * xp.sign(z) / xp.where(z == 0, 1.0, xp.abs(z) + extra * terms + epsilon)
+    favoured = xp.sign(x) * backend.linear_backward(share * xp.sign(z), size)
+    return backend.linear_backward(share, weight) + extra * favoured
+
+
 class _SignedRules:
     """The rules that weigh contributions by their sign. Each method is named after its rule."""
 
@@ -40,13 +61,9 @@ class _SignedRules:
 
     def gamma(self, relevance: Array) -> Array:
         """Contributions that have the sign of their output count `1 + gamma` times."""
-        backend, gamma = self.walk.backend, self.walk.config.gamma
-        (x_pos, x_neg), (b_pos, b_neg) = self._parts(self.x), self._parts(self.bias)
-        raised, lowered = (self.weight + gamma * part for part in self._parts(self.weight))
-        z = backend.linear(self.x, self.weight, self.bias)
-        on_positive, on_negative = backend.xp.where(z > 0, relevance, 0.0), backend.xp.where(z < 0, relevance, 0.0)
-        positive = self._share(on_positive, self.bias + gamma * b_pos, (x_pos, raised), (x_neg, lowered))
-        return positive + self._share(on_negative, self.bias + gamma * b_neg, (x_pos, lowered), (x_neg, raised))
+        backend, epsilon = self.walk.backend, self.walk.config.epsilon / (1 + self.walk.config.gamma / 2)
+        operands, z = (self.x, self.weight, self.bias), backend.linear(self.x, self.weight, self.bias)
+        return self.x * gamma_signal(backend, self.walk.config.gamma, *operands, z, relevance, epsilon)
 
     def alpha_beta(self, relevance: Array) -> Array:
         """Positive contributions share `alpha` times the relevance, and negative ones `-beta` times."""

@@ -1,6 +1,7 @@
 """RMSNorm and LayerNorm over the last axis."""
 
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array
 
 

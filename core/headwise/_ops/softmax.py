@@ -1,6 +1,7 @@
 """Softmax over the last axis, as an operation of its own."""
 
-from headwise._tape import Op, Signals, Tape, Walk
+from headwise._op import Op, Signals, Walk
+from headwise._tape import Tape
 from headwise.backend import Array
 from headwise.backend._formulas.attention import softmax, softmax_backward, softmax_relevance
 
@@ -13,6 +14,8 @@ class SoftmaxOp(Op):
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         backend = walk.backend
         return (backend.cast(softmax_backward(backend, backend.widen(grad), self.s), grad.dtype),)
+
+    modified_gradient = gradient  # Eq. 13 is the input times the true gradient
 
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
         return (softmax_relevance(walk.backend, relevance, walk.backend.widen(self.x), self.s),)

@@ -1,5 +1,6 @@
 """The contract between headwise and a backend. See docs/guides/writing-a-backend.md."""
 
+from headwise.backend._arrays import LEAST_EPSILON
 from headwise.backend._base import Backend
 from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
 from headwise.backend._reference import ReferenceBackend
@@ -7,6 +8,7 @@ from headwise.backend._tiled import TiledBackend
 from headwise.backend._types import Array, AttentionCall, AttentionSignals, Visibility
 
 __all__ = [
+    "LEAST_EPSILON",
     "Array",
     "AttentionCall",
     "AttentionSignals",

@@ -49,7 +49,7 @@ def attention(
     op = AttentionOp(factor, Visibility(bool(causal), causal_window(window, causal), mask))
     out = tape.apply("", op, queries, keys, values, added)
     if tape.recording and (mask is not None or (causal and scores[2] > scores[3])):
-        op.clear_blind_queries()
+        op._clear_blind_queries()
     return call.finish(out)
 
 

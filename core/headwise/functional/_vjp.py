@@ -13,8 +13,9 @@ from headwise._devices import Device, backend_of, get_backend
 from headwise._errors import ConfigError, UnsupportedRuleError
 from headwise._inference import current_keep
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
-from headwise._record import Record, check_config
-from headwise._tape import Keep, Pass, Tape, Value
+from headwise._op import Pass
+from headwise._record import Record
+from headwise._tape import Keep, Tape, Value
 from headwise.backend import Array
 
 
@@ -59,20 +60,18 @@ class Pullback:
     """The reverse passes of one call. Each gives a tuple with one entry for each array, and may be repeated."""
 
     def __init__(self, record: Record) -> None:
-        self._record = record
+        self.record = record
 
     def backward(self, grad: Any) -> tuple[Array, ...]:
         """The gradients. Where the function returns a pair, `grad` is a pair, in which None stands for zeros."""
-        return tuple(self._record.reverse(Pass.GRADIENT, self._each(grad)).signals)
+        return tuple(self.record.reverse(Pass.GRADIENT, self._each(grad)).signals)
 
     def propagate_relevance(self, relevance: Any, config: LRPConfig = DEFAULT_CONFIG) -> tuple[Array, ...]:
         """The relevance, in float32 or better."""
-        if check_config(config).rule != "epsilon":
-            raise UnsupportedRuleError(f"attention implements only the relevance rule 'epsilon', got {config.rule!r}")
-        return tuple(self._record.reverse(Pass.RELEVANCE, self._each(relevance), config).signals)
+        return tuple(self.record.reverse(Pass.RELEVANCE, self._each(relevance), config).signals)
 
     def _each(self, signal: Any) -> Sequence[Array | None]:
-        count = len(self._record.outputs)
+        count = len(self.record.outputs)
         if count == 1:
             return [signal]
         if not isinstance(signal, tuple | list) or len(signal) != count:
@@ -80,6 +79,11 @@ class Pullback:
                 f"the function has {count} outputs, so the signal must be a tuple of {count} arrays or None"
             )
         return signal
+
+
+def _check_rule(config: LRPConfig) -> None:
+    if config.rule != "epsilon":
+        raise UnsupportedRuleError(f"attention implements only the relevance rule 'epsilon', got {config.rule!r}")
 
 
 def vjp(fn: Callable[..., Any], *arrays: Any, wrt: Sequence[str] = (), **options: Any) -> tuple[Any, Pullback]:
@@ -101,4 +105,6 @@ def vjp(fn: Callable[..., Any], *arrays: Any, wrt: Sequence[str] = (), **options
     given = [name for name in call.inputs if name not in positional]
     if unknown := [name for name in extra if name not in given]:
         raise ConfigError(f"wrt must name keyword arrays of this call ({', '.join(given) or 'none'}), got {unknown}")
-    return result, Pullback(Record(call.tape, [call.inputs[name] for name in positional + extra], call.outputs))
+    return result, Pullback(
+        Record(call.tape, [call.inputs[name] for name in positional + extra], call.outputs, _check_rule)
+    )

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from headwise._ops.recompute import RecomputeOp
 from numpy.typing import NDArray
 
 from headwise import Cache, Linear, Module, Parameter
 from headwise._modules.containers import ModuleList
 from headwise._modules.padding import Padding, token_positions
 from headwise._ops.elementwise import AddOp
-from headwise._ops.recompute import RecomputeOp
 from headwise._tape import Tape, Value
 from headwise.backend import Array, Backend
 from headwise_models._blocks import BLANK, Block, Part

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from headwise._ops.recompute import RecomputeOp
 
 from headwise import Backend, Linear, Module
 from headwise._modules.containers import ModuleList
 from headwise._modules.padding import Padding
 from headwise._ops.gather import NOWHERE, GatherOp
 from headwise._ops.layout import reshape
-from headwise._ops.recompute import RecomputeOp
 from headwise._tape import Tape, Value
 from headwise_models._blocks import BLANK, Part
 from headwise_models._checkpoint import Checkpoint, Stored

@@ -1,0 +1,58 @@
+"""What a layer, an op or a rule is written with. See docs/guides/writing-a-layer.md."""
+
+from headwise._modules.initializer import Initializer
+from headwise._modules.padding import Padding, attention_over
+from headwise._op import Op, Rule, Signals, Walk
+from headwise._ops.attention import AttentionOp
+from headwise._ops.elementwise import ActivationOp, AddOp, GateOp, MultiplyOp
+from headwise._ops.gather import take
+from headwise._ops.layout import (
+    LayoutOp,
+    broadcast,
+    concat,
+    keep_where,
+    merge_heads,
+    narrow,
+    permute,
+    reshape,
+    split_heads,
+)
+from headwise._ops.linear import LinearOp
+from headwise._ops.mean import MeanOp
+from headwise._ops.softmax import SoftmaxOp
+from headwise._rules import Gamma, TrueGradient
+from headwise._stages import Role
+from headwise._tape import Tape, Value
+
+__all__ = [
+    "ActivationOp",
+    "AddOp",
+    "AttentionOp",
+    "Gamma",
+    "GateOp",
+    "Initializer",
+    "LayoutOp",
+    "LinearOp",
+    "MeanOp",
+    "MultiplyOp",
+    "Op",
+    "Padding",
+    "Role",
+    "Rule",
+    "Signals",
+    "SoftmaxOp",
+    "Tape",
+    "TrueGradient",
+    "Value",
+    "Walk",
+    "attention_over",
+    "broadcast",
+    "concat",
+    "keep_where",
+    "merge_heads",
+    "narrow",
+    "permute",
+    "reshape",
+    "split_heads",
+    "take",
+]
