@@ -1,1 +1,1 @@
-"""Conformance, the diff and the benchmarks on a GPU, from a checkout that need not be installed."""
+"""Conformance, the diff and benchmarks on a GPU, from an uninstalled checkout. See docs/reference/gpu.md."""

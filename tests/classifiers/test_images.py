@@ -9,7 +9,9 @@ from PIL import Image
 import headwise as hw
 from classifiers.restated import by_patch, relevance, save_classifier
 from headwise_models import load
-from headwise_models._attribution import Attribution
+from headwise_models._explaining.method import Method
+from headwise_models._explaining.scores import Ask
+from headwise_models._networks.network import Feed
 from support import relative_error, run_command
 
 EXACT = 1e-9  # float64 on both sides
@@ -70,9 +72,11 @@ def test_the_gradient_form_equals_the_rules_with_their_denominators(model, rule)
     e = model.explain(PICTURE, score="logit", gamma=0.25 * (rule == "gamma"))
     network = model._network
     patches = model._patching.cut(network.backend, model.preprocess(PICTURE))
-    run = Attribution(network, patches, exact=True, step=lambda: None)
     config = hw.LRPConfig(epsilon=1e-15, bias_in_denominator=True, rule=rule)
-    assert relative_error(e.relevance, run.trace(network.head.weight.data[[e.target_id]], config).inputs[0]) < EXACT
+    network.supports_lrp_rule = lambda rule: True  # attention offers only epsilon, whatever its projections do
+    (found,) = model._findings(Feed([patches]), Method("logit", exact=config), [Ask(0)])
+    del network.supports_lrp_rule
+    assert relative_error(e.relevance, found.trace.inputs[0][0]) < EXACT
 
 
 def test_recompute_gives_the_same_explanation(model):

@@ -15,10 +15,10 @@ from PIL import Image
 import headwise as hw
 from classifiers.restated import save_classifier
 from headwise_models import CheckpointError, PromptError, load
-from headwise_models._images import open_picture
-from headwise_models._patches import Patching
-from headwise_models._preprocessor import Preprocessor
-from headwise_models._source import Source
+from headwise_models._checkpoints.source import Source
+from headwise_models._vision.images import open_picture
+from headwise_models._vision.patches import Patching
+from headwise_models._vision.preprocessor import Preprocessor
 from tiny_models import edit_json
 
 COLOURS = np.array([[[250, 10, 10], [10, 250, 10], [10, 10, 250]], [[0, 0, 0], [128, 128, 128], [250, 250, 10]]])

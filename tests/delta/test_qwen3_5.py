@@ -15,6 +15,7 @@ import headwise as hw
 from delta.restated import qwen_logits
 from headwise_models import CheckpointError, load
 from headwise_models._cli.explain import explain_command
+from headwise_models._networks.network import Feed
 from support import relative_error
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 
@@ -121,7 +122,7 @@ def test_cached_generation_equals_transformers(saved, device):
     assert new == expected.sequences[0, 37:].tolist()
     caches = model._network.new_caches()
     for fed, logits in zip([prompt, *([[token]] for token in new[:-1])], expected.logits, strict=True):
-        found = model._logits(np.array(fed), caches=caches, last=1)
+        found = model._logits(Feed([model._network.embed(np.array(fed))], {"caches": caches, "last": 1}))
         assert np.abs(hw.to_numpy(found)[:, 0] - logits.numpy()).max() < 1e-4
 
 

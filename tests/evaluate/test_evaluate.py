@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import headwise as hw
 from headwise_models import Evaluation, PromptError, evaluate, load
 from headwise_models._evaluation.deletion import built_in_prompts, kept_tokens
-from headwise_models._evaluation.methods import METHODS
+from headwise_models._evaluation.wording import METHODS
 from support import relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random, save_tiny
 

@@ -15,7 +15,8 @@ from safetensors.numpy import load_file, save_file
 import headwise as hw
 from headwise._tape import Keep, Pass, Tape
 from headwise_models import CheckpointError, load
-from headwise_models._experts import Routing
+from headwise_models._networks.experts import Routing
+from headwise_models._networks.network import Feed
 from latent import restated
 from support import relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
@@ -105,7 +106,10 @@ def test_logits_and_cached_generation_equal_transformers(saved, variant, device)
     assert np.abs(hw.to_numpy(model.logits(IDS)) - expected).max() < 1e-4
 
     caches = model._network.new_caches()
-    steps = [hw.to_numpy(model._logits(part, caches=caches)) for part in np.split(IDS, [6, 7, 8, 15], axis=1)]
+    steps = [
+        hw.to_numpy(model._logits(Feed([model._network.embed(part)], {"caches": caches})))
+        for part in np.split(IDS, [6, 7, 8, 15], axis=1)
+    ]
     assert np.abs(np.concatenate(steps, axis=1) - expected).max() < 1e-4
     assert caches[0].nbytes == IDS.size * (14 + 8) * 4
 

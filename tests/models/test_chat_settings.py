@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import headwise as hw
-from headwise_models import CheckpointError, PromptError, _template_process, evaluate, explain_dataset, load
+from headwise_models import CheckpointError, PromptError, evaluate, explain_dataset, load
+from headwise_models._text import template_process
 from support import run_command
 from tiny_models import edit_json, save_tiny
 
@@ -170,7 +171,7 @@ GREEDY = {
 @pytest.mark.parametrize("name", ENDLESS)
 def test_a_template_has_a_time_limit(chatting, monkeypatch, name):
     with monkeypatch.context() as patch:
-        patch.setattr(_template_process, "MOST_SECONDS", 0.2)
+        patch.setattr(template_process, "MOST_SECONDS", 0.2)
         with pytest.raises(CheckpointError, match=r"time limit of 0\.2 seconds"):
             chatting(ENDLESS[name]).explain([HI])
     assert text_of(chatting(SPACED), [HI]) == "[INST] Hi [/INST]"
@@ -179,7 +180,7 @@ def test_a_template_has_a_time_limit(chatting, monkeypatch, name):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's address space")
 @pytest.mark.parametrize("name", GREEDY)
 def test_a_template_has_a_memory_limit(chatting, monkeypatch, name):
-    monkeypatch.setattr(_template_process, "MOST_SECONDS", 60)
+    monkeypatch.setattr(template_process, "MOST_SECONDS", 60)
     with pytest.raises(CheckpointError, match="memory limit of 512 MiB"):
         chatting(GREEDY[name]).explain([HI])
 
@@ -211,5 +212,5 @@ def test_an_interrupted_template_leaves_no_answer_behind(chatting):
             model.explain([HI])
     finally:
         signal.signal(signal.SIGALRM, handler)
-    assert _template_process._worker(os.getpid())._process is None
+    assert template_process._worker(os.getpid())._process is None
     assert text_of(chatting(SPACED), [HI]) == "[INST] Hi [/INST]"

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from headwise_models import _language_model, load
+from headwise_models import load
+from headwise_models._tasks import language_model
 from headwise_numpy._decoding import Step
 from support import relative_error
 from tiny_models import save_random
@@ -59,10 +60,10 @@ def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
     options, kernels = FAMILIES[family]
     config = getattr(transformers, f"{family}Config")(bos_token_id=None, eos_token_id=None, **options)
     peer = save_random(transformers.AutoModelForCausalLM.from_config, config, tmp_path, noise=0.05)
-    calls, logits, on_host = Counter(), [], _language_model.finite_on_host
+    calls, logits, on_host = Counter(), [], language_model.finite_on_host
     for name in KERNELS:
         monkeypatch.setattr(Step, name, counted(name, calls))
-    monkeypatch.setattr(_language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
+    monkeypatch.setattr(language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
 
     found = load(tmp_path, device="numpy").generate(PROMPT, STEPS, no_repeat_ngram_size=1).token_ids
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "no_repeat_ngram_size": 1}

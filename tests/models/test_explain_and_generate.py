@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import headwise as hw
 from headwise_models import load
-from headwise_models._sampling import Sampler
+from headwise_models._generating.sampling import Sampler
 from support import relative_error, run_command
 
 

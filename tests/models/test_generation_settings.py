@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import headwise as hw
 from headwise_models import CheckpointError, load
-from headwise_models._generation import new_tokens
-from headwise_models._generation_settings import KEYS
-from headwise_models._sampling import Sampler
+from headwise_models._checkpoints.generation_settings import KEYS
+from headwise_models._generating.loop import new_tokens
+from headwise_models._generating.sampling import Sampler
 from support import run_command
 from tiny_models import edit_json, save_random
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import headwise as hw
 from headwise_models import PromptError, load
-from headwise_models._decoder import Decoder
+from headwise_models._networks.decoder import Decoder
 from support import relative_error
 from tiny_models import save_tiny
 
@@ -81,8 +81,8 @@ def test_a_span_is_the_sum_of_its_steps(model, prompt, answer):
 
 
 def test_an_answer_takes_one_forward_pass(model, monkeypatch):
-    calls, wire = [], Decoder._wire
-    monkeypatch.setattr(Decoder, "_wire", lambda *args, **options: calls.append(1) or wire(*args, **options))
+    calls, wire = [], Decoder.wire
+    monkeypatch.setattr(Decoder, "wire", lambda *args, **options: calls.append(1) or wire(*args, **options))
     assert len(model.explain_answer("ab", "cdefg").steps) == 5
     assert len(calls) == 1
 

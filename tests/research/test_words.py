@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headwise_models._words import joined, word_starts
+from headwise_models._text.words import joined, word_starts
 
 
 @pytest.mark.parametrize(

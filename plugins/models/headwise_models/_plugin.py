@@ -31,6 +31,6 @@ def headwise_commands() -> "list[click.Command]":
 
 @hookimpl
 def headwise_diff_adapters() -> "list[Callable[..., object]]":
-    from headwise_models._diff_subject import adapt
+    from headwise_models._tasks.diff_subject import adapt
 
     return [adapt]

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from headwise._cli.output import print_json, printable
+from headwise.services import print_json, printable
 from headwise_models._cli.options import refuse
 from headwise_models._datasets.ranks import own_device, under_torchrun
 from headwise_models._datasets.reading import FORMATS, PromptFile
 from headwise_models._datasets.running import BATCH_SIZE, explain_dataset
-from headwise_models._load import load
+from headwise_models._tasks.load import load
 
 _Command = Callable[..., Any]
 

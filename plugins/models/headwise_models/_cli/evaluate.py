@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from headwise._cli.output import print_json, print_table
+from headwise.services import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
 from headwise_models._cli.options import check_outputs, model_options, refuse, template_option
 from headwise_models._datasets.choices import Choices
@@ -16,11 +16,10 @@ from headwise_models._datasets.reading import PromptFile, Row
 from headwise_models._datasets.running import report_bad_row
 from headwise_models._errors import PromptError
 from headwise_models._evaluation.deletion import DELETIONS, MOST_STEPS, built_in_prompts, checked_question, evaluate
-from headwise_models._evaluation.methods import METHODS
-from headwise_models._evaluation.result import caption
-from headwise_models._load import load
-from headwise_models._prompts import Question
-from headwise_models._scores import SCORES
+from headwise_models._evaluation.wording import METHODS, caption
+from headwise_models._explaining.scores import SCORES
+from headwise_models._tasks.load import load
+from headwise_models._text.prompts import Question
 
 
 @click.command("evaluate", context_settings={"show_default": True})

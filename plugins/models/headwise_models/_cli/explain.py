@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from headwise import ConfigError
-from headwise._cli.output import print_json
-from headwise._lrp import ATTENTION_RULES
+from headwise.passes import ATTENTION_RULES
+from headwise.services import print_json
 from headwise_models._cli.dataset import dataset_options, run_dataset
 from headwise_models._cli.options import (
     chat_options,
@@ -15,19 +15,20 @@ from headwise_models._cli.options import (
     conversation,
     ids_option,
     model_options,
-    parse_id,
-    parse_ids,
+    read_id,
+    read_ids,
     read_prompt,
     refuse,
     setting_option,
 )
 from headwise_models._cli.terminal import print_explanation, print_image_explanation
-from headwise_models._image_classifier import ImageClassifier
-from headwise_models._images import open_picture
-from headwise_models._language_model import LanguageModel
-from headwise_models._load import load
-from headwise_models._scores import SCORES
-from headwise_models._words import splits_a_word
+from headwise_models._explaining.explanation import Evidence
+from headwise_models._explaining.scores import SCORES
+from headwise_models._tasks.image_classifier import ImageClassifier
+from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._tasks.load import load
+from headwise_models._text.words import splits_a_word
+from headwise_models._vision.images import open_picture
 
 _METHOD = ("target", "contrast", "score", "attention", "recompute")
 _PASSED_ON = ("template_args", "answer", "settings", "attention_maps")
@@ -113,7 +114,7 @@ def _is_answer(given: dict[str, Any]) -> bool:
 
 def _chosen(given: dict[str, Any], *names: str) -> dict[str, Any]:
     """Those of `names` that have a value, as the Python interface takes them."""
-    parsers = {"target": parse_id, "contrast": parse_id, "answer": parse_ids} if given["ids"] else {}
+    parsers = {"target": read_id, "contrast": read_id, "answer": read_ids} if given["ids"] else {}
     return {n: parsers[n](given[n]) if n in parsers else given[n] for n in names if given[n] is not None}
 
 
@@ -148,7 +149,8 @@ def _explain_text(given: dict[str, Any]) -> None:
         options["max_new_tokens"] = given["generate"]
     elif isinstance(prompt, str) and given["answer"] and splits_a_word(prompt, given["answer"]):
         click.echo("Note: the answer has no leading space, so it goes on with the prompt's last word.", err=True)
-    if _is_answer(given):
+    evidence: Evidence
+    if isinstance(model, LanguageModel) and _is_answer(given):
         evidence = model.explain_answer(prompt, per_token=not given["span"], **options)
     else:
         evidence = model.explain(prompt, **options)

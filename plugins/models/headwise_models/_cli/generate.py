@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from headwise import ConfigError
-from headwise._cli.output import print_json, printable
+from headwise.services import print_json, printable
 from headwise_models._cli.options import (
     chat_options,
     conversation,
@@ -15,8 +15,8 @@ from headwise_models._cli.options import (
     read_prompt,
     setting_option,
 )
-from headwise_models._language_model import LanguageModel
-from headwise_models._load import load
+from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._tasks.load import load
 
 
 @click.command("generate")

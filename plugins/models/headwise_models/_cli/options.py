@@ -13,9 +13,10 @@ import click
 from click.core import ParameterSource
 
 from headwise import ConfigError, FileError
-from headwise._cli.output import device_option, json_option
+from headwise.services import device_option, json_option
+from headwise_models._datasets.reading import parse_ids
 from headwise_models._errors import PromptError
-from headwise_models._prompts import Prompt
+from headwise_models._text.prompts import Prompt
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_INPUT_BYTES = 1 << 24
@@ -110,7 +111,7 @@ def read_prompt(text: str | None, ids: bool) -> str | list[int]:
             raise PromptError(f"standard input must be UTF-8: {error}") from None
     if not text:
         raise PromptError("the prompt is empty")
-    return parse_ids(text) if ids else text
+    return read_ids(text) if ids else text
 
 
 def conversation(prompt: str | list[int], chat: bool, system: str | None) -> Prompt:
@@ -122,12 +123,13 @@ def conversation(prompt: str | list[int], chat: bool, system: str | None) -> Pro
     return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": prompt}]
 
 
-def parse_ids(text: str) -> list[int]:
-    return [parse_id(word) for word in text.strip("[] ").replace(",", " ").split()]
+def read_ids(text: str) -> list[int]:
+    if (ids := parse_ids(text)) is None:
+        raise PromptError(f"--ids takes whole numbers, got {text!r:.200}")
+    return ids
 
 
-def parse_id(word: str) -> int:
-    try:
-        return int(word)
-    except ValueError:
-        raise PromptError(f"--ids takes whole numbers, got {word!r}") from None
+def read_id(text: str) -> int:
+    if len(ids := read_ids(text)) != 1:
+        raise PromptError(f"a target or a contrast is one id, got {text!r:.200}")
+    return ids[0]

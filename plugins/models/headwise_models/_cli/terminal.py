@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
-from headwise._cli.output import print_table, printable
-from headwise_models._answer import AnswerExplanation
-from headwise_models._attribution import Floats
-from headwise_models._explanation import Evidence, Explanation, ranked_heads
-from headwise_models._image_explanation import ImageExplanation
+from headwise.services import print_table, printable
+from headwise_models._explaining.answer import AnswerExplanation
+from headwise_models._explaining.explanation import Evidence, Explanation, ranked_heads
+from headwise_models._explaining.image_explanation import ImageExplanation
+from headwise_models._explaining.scores import Floats
 from headwise_models._report.view import Report, account_line, colour, headline, largest, percent
 
 if TYPE_CHECKING:

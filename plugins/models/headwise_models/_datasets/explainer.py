@@ -9,11 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from headwise import ConfigError
+from headwise.ops import Rule
+from headwise_models._checkpoints.source import Source
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
 from headwise_models._datasets.reading import Row
 from headwise_models._datasets.results import result_line
 from headwise_models._errors import ModelNotFoundError, NumericError, PromptError
-from headwise_models._source import Source
 
 _INDEX = "model.safetensors.index.json"
 _NOT_OPTIONS = ("prompt", "prompts", "targets", "contrasts", "answer")
@@ -65,6 +66,8 @@ class RowExplainer:
         # Defaults are left out, so that an option which is added later does not set old results apart.
         settings = {k: v for k, v in given.items() if k == "max_new_tokens" or not _is_default(v, defaults.get(k))}
         settings.pop("recompute", None)
+        if "rules" in settings:  # their order counts
+            settings["rules"] = list(settings["rules"].items())
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
         self.run = {"checkpoint": _digest(model._source, chats, self._answers), "options": settings}
         if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
@@ -112,6 +115,8 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Rule):
+        return {"rule": type(value).__qualname__, **vars(value)}
     if isinstance(value, Mapping):
         return dict(value)
     return vars(value) if dataclasses.is_dataclass(value) else value.tolist()

@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from headwise import FormatError
-from headwise._checks import one_of
+from headwise.checks import one_of
 from headwise_models._datasets.lines import Line, open_lines
 from headwise_models._datasets.tables import HEAD_LINES, Record, find_header, find_name, no_such_column, table_records
 
@@ -149,7 +149,7 @@ class PromptFile:
 
 def parse_ids(text: str) -> list[int] | None:
     words = text.strip("[] ").replace(",", " ").split()
-    return [int(word) for word in words] if all(word.isdecimal() and len(word) < 19 for word in words) else None
+    return [int(word) for word in words] if all(re.fullmatch(r"[+-]?\d{1,18}", word) for word in words) else None
 
 
 def is_ids(value: object) -> bool:

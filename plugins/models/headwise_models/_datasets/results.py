@@ -4,7 +4,6 @@ It is its own checkpoint. Every line holds its row's input and the settings of t
 lines that it would have written itself, and there is no second file to lose.
 """
 
-import errno
 import json
 import os
 import sys
@@ -144,20 +143,15 @@ def open_results(path: str | None, run: Mapping[str, Any], overwrite: bool) -> I
 
 
 def _lock(file: BinaryIO, path: str) -> None:
+    from filelock import lock_descriptor
+
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            file.seek(2**31 - 2)  # a lock there keeps out readers too, so it goes on a byte far from the start
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_ours = lock_descriptor(file.fileno(), blocking=False)
     except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            raise FileError(f"another run is writing to {path}; wait for it, or give another --output") from None
         warnings.warn(f"{path} cannot be locked ({error.strerror}), so start no second run on it", stacklevel=1)
+        return
+    if not is_ours:
+        raise FileError(f"another run is writing to {path}; wait for it, or give another --output")
 
 
 @contextmanager

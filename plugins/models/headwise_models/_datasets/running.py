@@ -9,10 +9,8 @@ from itertools import chain
 from typing import Any
 
 from headwise import ConfigError, HeadwiseError, StateError
-from headwise._checks import whole_number
-from headwise._cli.output import printable
-from headwise._files import PathLike
-from headwise._progress import progress
+from headwise.checks import whole_number
+from headwise.services import PathLike, printable, progress
 from headwise_models._datasets.batching import batches, windows
 from headwise_models._datasets.explainer import RowExplainer
 from headwise_models._datasets.ranks import Ranks, joined_ranks

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError
-from headwise._checks import one_of, whole_number
-from headwise._progress import progress
-from headwise._tape import Keep, Tape, Value
-from headwise_models._attribution import Floats, finite_on_host
-from headwise_models._chat import TemplateArgs
+from headwise.checks import one_of, whole_number
+from headwise.services import progress
 from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._errors import PromptError
-from headwise_models._evaluation.methods import METHODS, Ranked, final_state, has_only_softmax_layers, rank_tokens
+from headwise_models._evaluation.methods import Ranked, has_only_softmax_layers, rank_tokens
 from headwise_models._evaluation.result import Evaluation
-from headwise_models._prompts import Prompt, Question, ask_each, left_padded
-from headwise_models._scores import SCORES
-from headwise_models._tokenizer import Tokens
+from headwise_models._evaluation.wording import METHODS
+from headwise_models._explaining.scores import SCORES, Floats, finite_on_host
+from headwise_models._networks.network import hidden_state
+from headwise_models._text.chat import TemplateArgs
+from headwise_models._text.prompts import Prompt, Question, ask_each
+from headwise_models._text.tokenizer import Tokens
 
 DELETIONS = ("zero", "remove")
 MOST_STEPS = 1000
@@ -151,14 +151,11 @@ def _scores(model: Any, tokens: Tokens, kept: NDArray[np.bool_], ranked: Ranked,
     size = max(1, _DELETED_TOKENS // len(ids) // (1 if deletion == "zero" else 4))  # more, shorter batches pad less
     for start in range(0, len(to_run), size):
         batch = to_run[start : start + size]
+        feed = model._feed([tokens if deletion == "zero" else tokens.only(distinct[row]) for row in batch], 1)
         if deletion == "zero":
-            prompts, real = [tokens] * len(batch), np.ones((len(batch), len(ids)), bool)
-            x = backend.xp.where(backend.from_numpy(distinct[batch, :, None]), network.embed(ids[None]), 0.0)
-        else:
-            prompts = [tokens.only(distinct[row]) for row in batch]
-            shorter, real = left_padded([prompt.ids for prompt in prompts])
-            x = network.embed(shorter)
-        hidden = final_state(model, Tape(backend, Keep.NOTHING), Value(x), real, prompts).data
+            left = backend.xp.where(backend.from_numpy(distinct[batch, :, None]), feed.arrays[0], 0.0)
+            feed = feed._replace(arrays=[left])
+        hidden = hidden_state(network, feed)
         states = finite_on_host(backend, "hidden states", hidden).reshape(len(batch), -1).astype(np.float64)
         scores[batch] += (states - ranked.hidden) @ ranked.score.direction  # so no logits are needed
     return scores[back].reshape(kept.shape[:-1])

@@ -6,8 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from headwise_models._evaluation.methods import METHODS
-from headwise_models._evaluation.result import caption
+from headwise_models._evaluation.wording import METHODS, caption
 
 # Colours that stay apart under colour blindness (Okabe and Ito), and markers for print in grey.
 _STYLES = {

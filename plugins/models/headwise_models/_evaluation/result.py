@@ -1,16 +1,14 @@
 """Deletion curves, their areas, and how sure those are."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwise._checks import one_of
-from headwise._cli.output import printable
-from headwise._files import PathLike, replacing
-from headwise_models._attribution import Floats
+from headwise.checks import one_of
+from headwise.services import PathLike, replacing
+from headwise_models._explaining.scores import Floats
 
 FORMAT_VERSION = 1
 CONFIDENCE = 0.95
@@ -119,10 +117,3 @@ class Evaluation:
 
     def _estimate(self, values: Floats) -> Estimate:
         return intervals(values[:, None], self.seed)[0]
-
-
-def caption(result: Mapping[str, Any]) -> str:
-    """One line that says what `Evaluation.to_dict` is about."""
-    score = {"centered": "centered logit", "logit": "logit", "contrast": "difference of logits"}[result["score_kind"]]
-    deletion = {"zero": "embeddings set to zero", "remove": "tokens removed"}[result["deletion"]]
-    return f"{printable(result['model'])}: {result['prompts']} prompts, {score}, {deletion}, {CONFIDENCE:.0%} intervals"

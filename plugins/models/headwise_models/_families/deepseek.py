@@ -1,19 +1,12 @@
 """DeepSeek-V2 and V3: latent attention, and expert layers after the first few dense ones."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 
-from headwise import MLA, Backend, RMSNorm, RoPE
-from headwise._checks import divides, one_of
-from headwise_models._blocks import BLANK, MLP, Block
-from headwise_models._checkpoint import Checkpoint, Family, Stored
-from headwise_models._config import Config
-from headwise_models._decoder import Decoder
-from headwise_models._errors import CheckpointError
-from headwise_models._experts import Experts, Routing
-from headwise_models._families.llama import RENAMED, UNUSED, context_length, locator
-from headwise_models._language_model import LanguageModel
+from headwise import MLA, RMSNorm, RoPE
+from headwise.checks import divides, one_of
+from headwise_models import kit
+from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Experts, Family, Plan, Routing, Stored
 
 _MOST_EXPERTS = 65536  # in all layers together; V3 has 14,848
 # Keys about training or serving, and sizes that follow from others.
@@ -68,6 +61,7 @@ def _routing(config: Config, v3: bool, experts: int) -> Routing:
         group_rank=2 if v3 else 1,
         normalize=normalize and v3,
         scale=config.number("routed_scaling_factor", 2.5 if v3 else 1.0),
+        biased=v3,
     )
 
 
@@ -86,96 +80,55 @@ def _feed_forwards(config: Config, v3: bool, width: int, count: int) -> list[MLP
             raise CheckpointError(f"n_routed_experts={number} makes more than {_MOST_EXPERTS} experts in all")
         routing = _routing(config, v3, number)
         shared = 0 if config.is_null("n_shared_experts") else config.size("n_shared_experts", 1 if v3 else 2, least=0)
-        experts = [mlp(hidden, bias=False) for _ in range(number)]
-        return Experts(width, experts, mlp(shared * hidden, bias=bias) if shared else None, routing)
+        experts = [mlp(hidden, bias=False, expert=True) for _ in range(number)]
+        return Experts(width, experts, mlp(shared * hidden, bias=bias, expert=True) if shared else None, routing)
 
     return [expert_layer() if i in routed else mlp(config.size("intermediate_size"), bias=bias) for i in range(count)]
 
 
-def _locator(checkpoint: Checkpoint, network: Decoder, prefix: str, tied: bool) -> Callable[[str], str | Stored]:
-    """Some tensors hold several of our parameters."""
-    layer: MLA = network.layers[0].attention  # type: ignore[assignment]
-    latent, heads, key_dim = layer.d_latent, layer.num_heads, layer.head_dim
-    shapes = {name: tuple(parameter.data.shape) for name, parameter in network.named_parameters()}
-    renamed = {
-        **RENAMED,
-        "q_down_proj": "q_a_proj",
-        "q_norm": "q_a_layernorm",
-        "kv_norm": "kv_a_layernorm",
-        **dict.fromkeys(["q_proj"] if layer.d_query_latent else [], "q_b_proj"),
-        **dict.fromkeys(["kv_down_proj", "k_rope_proj"], "kv_a_proj_with_mqa"),
-        **dict.fromkeys(["k_up_proj", "v_up_proj"], "kv_b_proj"),
+def _tensors(layer: MLA, experts: int) -> kit.Table:
+    down = partial(Stored, "self_attn.kv_a_proj_with_mqa", of=(layer.d_latent, layer.rope_dim))
+    up = partial(Stored, "self_attn.kv_b_proj", of=(layer.head_dim, layer.value_dim), groups=layer.num_heads)
+    block: kit.Table = {
+        "attention.q_down_proj": "self_attn.q_a_proj",
+        "attention.q_norm": "self_attn.q_a_layernorm",
+        "attention.q_proj": "self_attn.q_b_proj" if layer.d_query_latent else "self_attn.q_proj",
+        "attention.kv_down_proj": down(0),
+        "attention.k_rope_proj": down(1),
+        "attention.kv_norm": "self_attn.kv_a_layernorm",
+        "attention.k_up_proj": up(0),
+        "attention.v_up_proj": up(1),
+        "mlp.choice_bias": "mlp.gate.e_score_correction_bias",
     }
-    plain, present = locator(checkpoint, prefix, tied, renamed), set(checkpoint.tensor_names)
-
-    def locate(name: str) -> str | Stored:
-        tensor, shape = plain(name), shapes[name]
-        if ".kv_a_proj_with_mqa." in tensor:  # the latent, then the rotary key
-            rows = slice(latent) if ".kv_down_proj." in name else slice(latent, None)
-            return Stored(tensor, (latent + layer.rope_dim, *shape[1:]), lambda w: w[rows])
-        if ".kv_b_proj." in tensor:  # for each head in turn, its key and then its value
-            rows = slice(key_dim) if ".k_up_proj." in name else slice(key_dim, None)
-            whole = (heads * (key_dim + layer.value_dim), latent)
-            return Stored(tensor, whole, lambda w: w.reshape(heads, -1, latent)[:, rows].reshape(shape))
-        expert = re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", tensor)
-        if expert and f"{expert[1]}.gate_up_proj" in present:  # all of a layer's experts in two tensors
-            index, number = int(expert[2]), shapes[re.sub(r"experts\..*", "gate.weight", name)][0]
-            if expert[3] == "down":  # copied, since a view would keep all that was read
-                return Stored(f"{expert[1]}.down_proj", (number, *shape), lambda w: w[index])
-            rows = slice(shape[0]) if expert[3] == "gate" else slice(shape[0], None)
-            packed = (number, 2 * shape[0], shape[1])
-            return Stored(f"{expert[1]}.gate_up_proj", packed, lambda w: w[index, rows])
-        return tensor
-
-    return locate
+    routed = kit.within("layers.*.mlp.experts", "model.layers.*.mlp.experts", kit.expert_tensors(experts))
+    return {**kit.LLAMA_TENSORS, **kit.within("layers.*", "model.layers.*", block), **routed}
 
 
-def _read_choice_biases(checkpoint: Checkpoint, network: Decoder, prefix: str) -> list[str]:
-    """Returns the names of their tensors."""
-    names = []
-    for index, block in enumerate(network.layers):
-        if isinstance(block.mlp, Experts):
-            names.append(name := f"{prefix}layers.{index}.mlp.gate.e_score_correction_bias")
-            bias, needed = checkpoint.tensor(name), block.mlp.choice_bias.shape
-            if bias.shape != needed:
-                raise CheckpointError(f"the tensor {name} has shape {bias.shape}, but the config needs {needed}")
-            block.mlp.choice_bias = bias
-    return names
-
-
-def _spare_tensors(checkpoint: Checkpoint) -> list[str]:
+def _unused(checkpoint: kit.Checkpoint) -> str:
     """The layers that draft further tokens, which have an `eh_proj`, and the empty stand-in for no shared expert."""
     names = checkpoint.tensor_names
     drafts = tuple(name.removesuffix("eh_proj.weight") for name in names if name.endswith(".eh_proj.weight"))
-    return [
-        n for n in names if n.startswith(drafts) or (".shared_experts." in n and 0 in checkpoint._shard(n).shape(n))
-    ]
+    spare = [n for n in names if n.startswith(drafts) or (".shared_experts." in n and 0 in checkpoint.shape(n))]
+    return "|".join([r".*rotary_emb\.inv_freq", *map(re.escape, spare)])
 
 
-def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> LanguageModel:
-    config = checkpoint._config
-    config.refuse_quantised()  # before building thousands of experts
+def _build(config: Config) -> Plan:
     config.ignore(*_IDLE)
     v3, width = config.get("model_type") == "deepseek_v3", config.size("hidden_size")
-    context = config.size("max_position_embeddings", 4096 if v3 else 2048)
-    theta, scaling = config.whole_rope(context)
     halves = v3 and (config.is_null("rope_interleave") or not config.flag("rope_interleave", True))
-    rope = RoPE(theta, layout="half" if halves else "interleaved", scaling=scaling, device="reference")
+    context = config.size("max_position_embeddings", 4096 if v3 else 2048)
+    rope, context = config.rope(context, layout="half" if halves else "interleaved")
     norm = partial(RMSNorm, width, config.number("rms_norm_eps", 1e-6), **BLANK)
     mlps = _feed_forwards(config, v3, width, config.layer_count("num_hidden_layers"))
-    layers = [Block(norm(), _attention(config, width, rope), norm(), mlp) for mlp in mlps]
+    attention = [_attention(config, width, rope) for _ in mlps]
+    layers = [Block(norm(), layer, norm(), mlp) for layer, mlp in zip(attention, mlps, strict=True)]
     tied = config.flag("tie_word_embeddings", False)
-    network = Decoder(config.size("vocab_size"), width, layers, norm(), tied=tied)
-    config.check_all_read()
-
-    prefix = checkpoint._prefix("model.")
-    others = [*(_read_choice_biases(checkpoint, network, prefix) if v3 else []), *_spare_tensors(checkpoint)]
-    unused = "|".join([UNUSED, *map(re.escape, others)])
-    checkpoint._fill(network, _locator(checkpoint, network, prefix, tied), unused, backend, dtype)
-    return LanguageModel(checkpoint, network, context_length(context, scaling))
+    network = kit.Decoder(config.size("vocab_size"), width, layers, norm(), tied=tied)
+    tensors = _tensors(attention[0], max(len(mlp.experts) if isinstance(mlp, Experts) else 0 for mlp in mlps))
+    return Plan(network, "language model", tensors, prefixes=["model."], unused=_unused, context_length=context)
 
 
 FAMILIES = [
-    Family(model_type=f"deepseek_v{n}", architectures=(f"DeepseekV{n}ForCausalLM", f"DeepseekV{n}Model"), load=_load)
+    Family(model_type=f"deepseek_v{n}", architectures=(f"DeepseekV{n}ForCausalLM", f"DeepseekV{n}Model"), build=_build)
     for n in (2, 3)
 ]

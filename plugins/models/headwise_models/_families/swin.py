@@ -6,33 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from headwise import Backend, LayerNorm, Linear, Module, Parameter, ShiftedWindowAttention
-from headwise._checks import whole_number
-from headwise._modules.windows import Partition, Window
-from headwise._ops.elementwise import AddOp
-from headwise._ops.layout import permute, reshape
-from headwise._ops.mean import MeanOp
-from headwise._tape import Tape, Value
-from headwise_models._blocks import BLANK, MLP, Block, Part
-from headwise_models._checkpoint import Checkpoint, Family, Stored
-from headwise_models._config import Config
-from headwise_models._encoder import Encoder, fill_encoder
-from headwise_models._errors import CheckpointError
-from headwise_models._image_classifier import ImageClassifier
-from headwise_models._labels import read_labels
-from headwise_models._patches import Patching
+from headwise import LayerNorm, Linear, Module, ShiftedWindowAttention
+from headwise.checks import whole_number
+from headwise.ops import AddOp, MeanOp, Role, Tape, Value, permute, reshape, take
+from headwise_models import kit
+from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Encoder, Family, Part, Patching, Plan, blank
 
 _TABLE = "relative_position_bias_table"
-_INNER = {
+_BLOCK: kit.Table = {
     "attention_norm": "layernorm_before",
-    "attention.q_proj": "attention.self.query|attention.q_proj",
-    "attention.k_proj": "attention.self.key|attention.k_proj",
-    "attention.v_proj": "attention.self.value|attention.v_proj",
-    "attention.out_proj": "attention.output.dense|attention.o_proj",
-    "attention.position_bias": f"attention.self.{_TABLE}|attention.relative_position_bias.{_TABLE}",
+    "attention.q_proj": ["attention.self.query", "attention.q_proj"],
+    "attention.k_proj": ["attention.self.key", "attention.k_proj"],
+    "attention.v_proj": ["attention.self.value", "attention.v_proj"],
+    "attention.out_proj": ["attention.output.dense", "attention.o_proj"],
+    "attention.position_bias": [f"attention.self.{_TABLE}", f"attention.relative_position_bias.{_TABLE}"],
     "mlp_norm": "layernorm_after",
-    "mlp.up_proj": "intermediate.dense|mlp.fc1",
-    "mlp.down_proj": "output.dense|mlp.fc2",
+    "mlp.up_proj": ["intermediate.dense", "mlp.fc1"],
+    "mlp.down_proj": ["output.dense", "mlp.fc2"],
 }
 _UNUSED = r".*\.relative_position_index|swin\.embeddings\.mask_token"
 _FIXED_EPS = 1e-5  # of the norms in the stem and between stages, which do not follow layer_norm_eps
@@ -45,14 +35,14 @@ class _Stem(Part):
         self.projection = Linear(patching.width, width, **BLANK)
         self.norm = LayerNorm(width, _FIXED_EPS, **BLANK)
         tokens = math.prod(patching.grid(patching.image))
-        self.position_embedding = Parameter(np.zeros((1, tokens, width), np.float32)) if positions else None
+        self.position_embedding = blank(1, tokens, width) if positions else None
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         x = tape.run("norm", self.norm, tape.run("projection", self.projection, x))
         if self.position_embedding is None:
             return x
         positions = tape.backend.xp.reshape(self.position_embedding.data, x.shape[1:])
-        return tape.apply("positions", AddOp(), x, Value(positions))
+        return tape.apply("positions", AddOp(), x, Value(positions), role=Role.POSITIONS)
 
 
 class _Merge(Part):
@@ -63,11 +53,13 @@ class _Merge(Part):
         self.norm = LayerNorm(4 * width, _FIXED_EPS, **BLANK)
         self.reduction = Linear(4 * width, 2 * width, False, **BLANK)
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         batch, rows, cols, width = x.shape
-        squares = Partition(Window((2, 2), (0, 0)), batch, (rows, cols), pad=True).split(tape, x)
-        by_column = permute(tape, reshape(tape, squares, -1, 2, 2, width), 0, 2, 1, 3)
-        merged = reshape(tape, by_column, batch, (rows + 1) // 2, (cols + 1) // 2, 4 * width)
+        for axis, side in ((1, rows), (2, cols)):
+            x = take(tape, x, axis, np.append(np.arange(side), -1)) if side % 2 else x
+        rows, cols = (rows + 1) // 2, (cols + 1) // 2
+        by_column = permute(tape, reshape(tape, x, batch, rows, 2, cols, 2, width), 0, 1, 3, 4, 2, 5)
+        merged = reshape(tape, by_column, batch, rows, cols, 4 * width, axes=("batch", "rows", "cols", "width"))
         return tape.run("reduction", self.reduction, tape.run("norm", self.norm, merged))
 
 
@@ -78,10 +70,10 @@ class _Block(Block):
         super().__init__(*parts)
         self.merge, self.window = merge, window
 
-    def _wire(self, tape: Tape, x: Value, **options: Any) -> Value:
+    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
         if self.merge is not None:
             x = tape.run("merge", self.merge, x)
-        return super()._wire(tape, x, shifted=min(x.shape[1:3]) > self.window, **options)
+        return super().wire(tape, x, shifted=min(x.shape[1:3]) > self.window, **options)
 
 
 class _Pool(Part):
@@ -89,9 +81,9 @@ class _Pool(Part):
         super().__init__()
         self.norm = LayerNorm(width, eps, **BLANK)
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
-        tokens = reshape(tape, x, x.shape[0], -1, x.shape[3])
-        return tape.apply("mean", MeanOp(), tape.run("norm", self.norm, tokens))
+    def wire(self, tape: Tape, x: Value) -> Value:
+        tokens = reshape(tape, x, x.shape[0], -1, x.shape[3], axes=("batch", "tokens", "width"))
+        return tape.apply("mean", MeanOp(), tape.run("norm", self.norm, tokens), axes=("batch", "width"))
 
 
 def _stages(config: Config) -> list[tuple[int, int]]:
@@ -105,8 +97,7 @@ def _stages(config: Config) -> list[tuple[int, int]]:
     return stages
 
 
-def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> ImageClassifier:
-    config = checkpoint._config
+def _build(config: Config) -> Plan:
     config.require("patch_norm", True)
     # Worked out from the rest, or of other heads. "path_norm" is how the first checkpoints spell patch_norm.
     config.ignore("hidden_size", "num_layers", "stage_names", "out_features", "out_indices", "encoder_stride")
@@ -119,20 +110,19 @@ def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> ImageClassifi
         rows, cols = ((window - 1) * 2 ** (len(stages) - 1) * side + 1 for side in patching.patch)
         patching = replace(patching, least=(rows, cols))
 
-    projection = "swin.embeddings.patch_embeddings.projection"
-    outer: dict[str, str | Stored] = {
-        "stem.projection": projection,
-        "stem.projection.weight": patching.projection(f"{projection}.weight", first_width),
+    ends: kit.Table = {
+        "stem.projection": patching.projection("swin.embeddings.patch_embeddings.projection"),
         "stem.norm": "swin.embeddings.norm",
         "stem.position_embedding": "swin.embeddings.position_embeddings",
         "pool.norm": "swin.layernorm",
+        "head": "classifier",
     }
-    layers, blocks = list[Module](), list[str]()
+    tensors, layers = dict(ends), list[Module]()
     swin: dict[str, Any] = {"mask_wrapped": True, "pad": True, "mask_filler": False, "relative_position_bias": True}
     for stage, (depth, heads) in enumerate(stages):
         width = first_width * 2**stage
-        for part in ("norm", "reduction") if stage else ():
-            outer[f"layers.{len(layers)}.merge.{part}"] = f"swin.encoder.layers.{stage - 1}.downsample.{part}"
+        if stage:
+            tensors[f"layers.{len(layers)}.merge"] = f"swin.encoder.layers.{stage - 1}.downsample"
         for index in range(depth):
             shift = window // 2 if index % 2 else 0
             attention = ShiftedWindowAttention(
@@ -141,14 +131,11 @@ def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> ImageClassifi
             mlp = MLP(width, int(ratio * width), activation, gated=False, bias=True)
             merge = _Merge(width // 2) if stage and not index else None
             before, after = LayerNorm(width, eps, **BLANK), LayerNorm(width, eps, **BLANK)
+            tensors |= kit.within(f"layers.{len(layers)}", f"swin.encoder.layers.{stage}.blocks.{index}", _BLOCK)
             layers.append(_Block(merge, window, before, attention, after, mlp))
-            blocks.append(f"swin.encoder.layers.{stage}.blocks.{index}")
     stem = _Stem(patching, first_width, positions)
-    network = Encoder(stem, layers, _Pool(width, eps), width, len(read_labels(config)))
-    config.check_all_read()
-
-    fill_encoder(checkpoint, network, backend, dtype, outer=outer, blocks=blocks, inner=_INNER, unused=_UNUSED)
-    return ImageClassifier(checkpoint, network, patching)
+    network = Encoder(stem, layers, _Pool(width, eps), width, len(config.labels()))
+    return Plan(network, "image classifier", tensors, unused=_UNUSED, patching=patching)
 
 
-FAMILIES = [Family(model_type="swin", architectures=("SwinForImageClassification",), load=_load)]
+FAMILIES = [Family(model_type="swin", architectures=("SwinForImageClassification",), build=_build)]

@@ -2,28 +2,20 @@
 
 import math
 
-import numpy as np
+from headwise import LayerNorm, Linear, MultiHeadAttention
+from headwise.ops import AddOp, Role, Tape, Value, concat, reshape
+from headwise_models import kit
+from headwise_models.kit import BLANK, MLP, Block, Config, Encoder, Family, Part, Patching, Plan, blank, first_token
 
-from headwise import Backend, LayerNorm, Linear, MultiHeadAttention, Parameter
-from headwise._ops.elementwise import AddOp
-from headwise._ops.layout import concat, reshape
-from headwise._tape import Tape, Value
-from headwise_models._blocks import BLANK, MLP, Block, Part
-from headwise_models._checkpoint import Checkpoint, Family, Stored
-from headwise_models._encoder import Encoder, fill_encoder, first_token
-from headwise_models._image_classifier import ImageClassifier
-from headwise_models._labels import read_labels
-from headwise_models._patches import Patching
-
-_INNER = {
+_BLOCK: kit.Table = {
     "attention_norm": "layernorm_before",
-    "attention.q_proj": "attention.attention.query|attention.q_proj",
-    "attention.k_proj": "attention.attention.key|attention.k_proj",
-    "attention.v_proj": "attention.attention.value|attention.v_proj",
-    "attention.out_proj": "attention.output.dense|attention.o_proj",
+    "attention.q_proj": ["attention.attention.query", "attention.q_proj"],
+    "attention.k_proj": ["attention.attention.key", "attention.k_proj"],
+    "attention.v_proj": ["attention.attention.value", "attention.v_proj"],
+    "attention.out_proj": ["attention.output.dense", "attention.o_proj"],
     "mlp_norm": "layernorm_after",
-    "mlp.up_proj": "intermediate.dense|mlp.fc1",
-    "mlp.down_proj": "output.dense|mlp.fc2",
+    "mlp.up_proj": ["intermediate.dense", "mlp.fc1"],
+    "mlp.down_proj": ["output.dense", "mlp.fc2"],
 }
 _UNUSED = r"vit\.(pooler\..*|embeddings\.mask_token)"
 
@@ -34,15 +26,16 @@ class _Stem(Part):
     def __init__(self, patching: Patching, width: int) -> None:
         super().__init__()
         self.projection = Linear(patching.width, width, **BLANK)
-        self.class_token = Parameter(np.zeros((1, 1, width), np.float32))
+        self.class_token = blank(1, 1, width)
         tokens = 1 + math.prod(patching.grid(patching.image))
-        self.position_embedding = Parameter(np.zeros((1, tokens, width), np.float32))
+        self.position_embedding = blank(1, tokens, width)
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         batch, width = x.shape[0], self.projection.out_features
-        patches = reshape(tape, tape.run("projection", self.projection, x), batch, -1, width)
-        first = Value(tape.backend.xp.broadcast_to(self.class_token.data, (batch, 1, width)))
-        return tape.apply("positions", AddOp(), concat(tape, 1, first, patches), Value(self.position_embedding.data))
+        projected = tape.run("projection", self.projection, x)
+        patches = reshape(tape, projected, batch, -1, width, axes=("batch", "tokens", "width"))
+        tokens = concat(tape, 1, Value(tape.backend.xp.broadcast_to(self.class_token.data, (batch, 1, width))), patches)
+        return tape.apply("positions", AddOp(), tokens, Value(self.position_embedding.data), role=Role.POSITIONS)
 
 
 class _Pool(Part):
@@ -50,12 +43,11 @@ class _Pool(Part):
         super().__init__()
         self.norm = LayerNorm(width, eps, **BLANK)
 
-    def _wire(self, tape: Tape, x: Value) -> Value:
+    def wire(self, tape: Tape, x: Value) -> Value:
         return tape.run("norm", self.norm, first_token(tape, x))
 
 
-def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> ImageClassifier:
-    config = checkpoint._config
+def _build(config: Config) -> Plan:
     config.ignore("encoder_stride", "pooler_act", "pooler_output_size")  # of other heads
     patching = Patching.read(config, 16)
     width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
@@ -70,20 +62,16 @@ def _load(checkpoint: Checkpoint, backend: Backend, dtype: str) -> ImageClassifi
         )
         for _ in range(config.layer_count("num_hidden_layers", 12))
     ]
-    network = Encoder(_Stem(patching, width), layers, _Pool(width, eps), width, len(read_labels(config)))
-    config.check_all_read()
-
-    projection = "vit.embeddings.patch_embeddings.projection"
-    outer: dict[str, str | Stored] = {
-        "stem.projection": projection,
-        "stem.projection.weight": patching.projection(f"{projection}.weight", width),
+    network = Encoder(_Stem(patching, width), layers, _Pool(width, eps), width, len(config.labels()))
+    tensors: kit.Table = {
+        "stem.projection": patching.projection("vit.embeddings.patch_embeddings.projection"),
         "stem.class_token": "vit.embeddings.cls_token",
         "stem.position_embedding": "vit.embeddings.position_embeddings",
+        **kit.within("layers.*", ["vit.encoder.layer.*", "vit.layers.*"], _BLOCK),
         "pool.norm": "vit.layernorm",
+        "head": "classifier",
     }
-    blocks = [f"vit.encoder.layer.{index}|vit.layers.{index}" for index in range(len(layers))]
-    fill_encoder(checkpoint, network, backend, dtype, outer=outer, blocks=blocks, inner=_INNER, unused=_UNUSED)
-    return ImageClassifier(checkpoint, network, patching)
+    return Plan(network, "image classifier", tensors, unused=_UNUSED, patching=patching)
 
 
-FAMILIES = [Family(model_type="vit", architectures=("ViTForImageClassification",), load=_load)]
+FAMILIES = [Family(model_type="vit", architectures=("ViTForImageClassification",), build=_build)]

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from headwise._cli.output import printable
-from headwise_models._attribution import Floats
-from headwise_models._explanation import Evidence, Explanation
+from headwise.services import printable
+from headwise_models._explaining.explanation import Evidence, Explanation
+from headwise_models._explaining.scores import Floats
 from headwise_models._report.view import Report, colour, largest
 
 WIDTH, MARGIN, _LINE, _DPI = 9.0, 0.3, 0.27, 120

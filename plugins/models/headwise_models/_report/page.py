@@ -12,9 +12,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from headwise._cli.output import printable
-from headwise_models._attribution import Floats
-from headwise_models._explanation import Evidence
+from headwise.services import printable
+from headwise_models._explaining.explanation import Evidence
+from headwise_models._explaining.scores import Floats
 from headwise_models._report.view import AGAINST, FOR, Report, View, colour, largest
 
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from headwise_models._answer import AnswerExplanation, stacked
-from headwise_models._attribution import Floats
-from headwise_models._explanation import Account, Evidence, Explanation
-from headwise_models._image_explanation import ImageExplanation
-from headwise_models._words import character_starts, joined, word_starts
+from headwise_models._explaining.answer import AnswerExplanation, stacked
+from headwise_models._explaining.explanation import Account, Evidence, Explanation
+from headwise_models._explaining.image_explanation import ImageExplanation
+from headwise_models._explaining.scores import Floats
+from headwise_models._text.words import character_starts, joined, word_starts
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
 _SCORE_NAMES = {"centered": "centered logit", "logit": "logit"}

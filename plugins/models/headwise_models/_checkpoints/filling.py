@@ -1,0 +1,99 @@
+"""The strict copy of a checkpoint's tensors into a network."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise import Backend, Module, Parameter
+from headwise.services import progress
+from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._checkpoints.table import Place, Table, places
+from headwise_models._checkpoints.tensor_file import copy_floats
+from headwise_models._errors import CheckpointError
+
+
+class _Slabs:
+    """Packs weights into large arrays. NumPy asks for huge pages for these, which are far quicker to fill and read."""
+
+    _SIZE, _ALIGNMENT = 1 << 24, 16  # in elements
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._free = np.empty(0, dtype)
+
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        if array.size > self._free.size:
+            self._free = np.empty(max(array.size, self._SIZE), self._free.dtype)
+        packed = self._free[: array.size].reshape(array.shape)
+        self._free = self._free[array.size + -array.size % self._ALIGNMENT :]
+        return copy_floats(array, packed)
+
+
+class _Finder:
+    """Attributes:
+    used: the tensors that have been found.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, table: Table, prefixes: Sequence[str]) -> None:
+        self._checkpoint, self._table, self._present = checkpoint, table, set(checkpoint.tensor_names)
+        self._written = prefixes[-1] if prefixes else ""
+        self._actual = next((p for p in prefixes if any(name.startswith(p) for name in self._present)), "")
+        self.used: set[str] = set()
+
+    def find(self, names: Sequence[str], shape: tuple[int, ...]) -> Place:
+        """A tied parameter has several names. A file may hold any of its copies, or all."""
+        spelt = [[self._respelt(place) for place in places(self._table, name, shape)] for name in names]
+        if not any(spelt):
+            raise CheckpointError(f"the family's table has no entry for the parameter {names[0]}")
+        found = [place for each in spelt for place in [p for p in each if p.tensor in self._present][:1]]
+        first, *copies = found or next(filter(None, spelt))[:1]
+        if (stored := self._checkpoint.shape(first.tensor)) != first.stored_shape:
+            raise CheckpointError(
+                f"the tensor {first.tensor} has shape {stored}, but the config needs {first.stored_shape}"
+            )
+        for copy in copies:
+            if not np.array_equal(self._checkpoint.tensor(first.tensor), self._checkpoint.tensor(copy.tensor)):
+                raise CheckpointError(
+                    f"tie_word_embeddings is true, but {copy.tensor} differs from {first.tensor}; set it to false"
+                )
+        self.used.update(place.tensor for place in found)
+        return first
+
+    def _respelt(self, place: Place) -> Place:
+        inside = place.tensor.startswith(self._written)
+        return replace(place, tensor=self._actual + place.tensor.removeprefix(self._written)) if inside else place
+
+
+def fill(
+    checkpoint: Checkpoint,
+    network: Module,
+    table: Table,
+    prefixes: Sequence[str],
+    unused: str,
+    backend: Backend,
+    dtype: str,
+) -> None:
+    """Give each parameter its tensor, freeze it, and move `network` to `backend`. The arguments are those of `Plan`."""
+    finder, names = _Finder(checkpoint, table, prefixes), defaultdict[Parameter, list[str]](list)
+    for path, module in network.named_modules():
+        for attribute, member in vars(module).items():
+            name = f"{path}.{attribute}".removeprefix(".")
+            if isinstance(member, Parameter):
+                names[member].append(name)
+            elif attribute in getattr(module, "host_arrays", ()) and member is not None:
+                place = finder.find([name], member.shape)
+                setattr(module, attribute, place.cut(checkpoint.tensor(place.tensor)))
+    plan = {parameter: finder.find(spellings, parameter.data.shape) for parameter, spellings in names.items()}
+    if extra := [n for n in checkpoint.tensor_names if n not in finder.used and not re.fullmatch(unused, n)]:
+        raise CheckpointError(f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}")
+    slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32))
+    with progress("loading weights", len(plan)) as step:
+        for parameter, place in plan.items():
+            parameter.data = backend.from_numpy(slabs.copy(place.cut(checkpoint._stored(place.tensor))), dtype)
+            step()
+    network.to(backend, dtype).set_requires_grad(False)
+    network.set_training(False)

@@ -1,0 +1,49 @@
+"""One safetensors file of a checkpoint, mapped into memory a tensor at a time."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise.services import open_safetensors
+from headwise_models._errors import CheckpointError
+
+# NumPy has no bfloat16, and importing ml_dtypes takes longer than reading a small model. So it is read as its bits.
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._tensors, end = path, dict[str, tuple[str, tuple[int, ...], int]](), path.stat().st_size
+        with open_safetensors(path) as file:  # it has checked that the tensors fill the file's end, with no gaps
+            for name in reversed(file.offset_keys()):
+                dtype, shape = file.get_slice(name).get_dtype(), tuple(file.get_slice(name).get_shape())
+                end -= math.prod(shape) * int((re.findall(r"\d+", dtype) or [8])[0]) // 8
+                self._tensors[name] = dtype, shape, end
+        self.names = sorted(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        dtype, shape, _ = self._tensors[name]
+        if dtype not in _FLOATS:
+            raise CheckpointError(f"the tensor {name} has dtype {dtype}; quantised weights are not supported")
+        return shape
+
+    def stored(self, name: str) -> NDArray[Any]:
+        """A read-only view, to be indexed and then given to `copy_floats`."""
+        shape, (dtype, _, start) = self.shape(name), self._tensors[name]
+        if 0 in shape:
+            return np.empty(shape, _FLOATS[dtype])
+        return np.asarray(np.memmap(self._path, _FLOATS[dtype], "r", start, shape))
+
+
+def copy_floats(stored: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
+    if stored.dtype.kind == "f":
+        out[...] = stored
+    elif out.dtype == np.float32:  # a bfloat16 is the upper half of a float32
+        np.left_shift(stored, 16, out=out.view(np.uint32), dtype=np.uint32)
+    else:
+        out[...] = copy_floats(stored, np.empty(stored.shape, np.float32))
+    return out

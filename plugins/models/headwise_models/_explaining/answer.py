@@ -1,0 +1,51 @@
+"""The result of explaining a continuation of several tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from headwise_models._explaining.explanation import Evidence, Explanation
+from headwise_models._explaining.scores import Floats
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AnswerExplanation(Evidence):
+    """The evidence for a whole answer. `score` is the sum of its tokens' scores, and so is every relevance.
+
+    `tokens` are those that can be evidence: the prompt, and then the answer without its last token.
+
+    Attributes:
+        prompt_length: how many of `tokens` are the prompt's.
+        answer_tokens, answer_ids: the text and the id of each token of the answer.
+        probabilities: the model's probability of each, given those before it, (A,).
+        steps: an `Explanation` for each, or None if the answer was explained as one span.
+    """
+
+    prompt_length: int
+    answer_tokens: list[str]
+    answer_ids: list[int] = field(repr=False)
+    probabilities: Floats = field(repr=False)
+    steps: list[Explanation] | None = field(repr=False)
+
+    @property
+    def answer(self) -> str:
+        return "".join(self.answer_tokens)
+
+    @property
+    def matrix(self) -> Floats | None:
+        """(A, L): row i is the relevance of each token for the answer's token i, and zero from that token on."""
+        return None if self.steps is None else stacked([step.relevance for step in self.steps], len(self.tokens))
+
+    def to_dict(self) -> dict[str, Any]:
+        # The maps of a step are a corner of the answer's own, so they are written once.
+        steps = self.steps and [replace(step, attention_maps=None) for step in self.steps]
+        matrix = self.matrix
+        extra = {"answer": self.answer, "matrix": None if matrix is None else matrix.tolist()}
+        return Evidence.to_dict(replace(self, steps=steps)) | extra
+
+
+def stacked(arrays: Sequence[Floats], length: int) -> Floats:
+    """Stack arrays whose last axes stop short of `length`, with zeros for what is missing."""
+    return np.stack([np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, length - a.shape[-1])]) for a in arrays])

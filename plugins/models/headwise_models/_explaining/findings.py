@@ -1,0 +1,74 @@
+"""From what a reverse pass found in a padded batch to the fields of one result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise.ops import Role
+from headwise_models._explaining.explanation import Account
+from headwise_models._explaining.scores import Floats, Score
+from headwise_models._explaining.taps import Trace
+
+Columns: TypeAlias = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Findings:
+    scores: Sequence[Score]
+    trace: Trace
+    maps: Sequence[Floats | None] | None
+    attention: str
+
+    def __add__(self, other: "Findings") -> "Findings":
+        return replace(self, scores=[*self.scores, *other.scores], trace=self.trace + other.trace)
+
+    def evidence(self, row: int, *columns: Columns) -> dict[str, Any]:
+        """The fields of `Evidence` for the sum of this row's scores, but for `model` and the tokens.
+
+        `columns` are the places of its real tokens in each input. In the result, one input's tokens follow another's.
+        """
+        trace, scores = self.trace, [score for score in self.scores if score.ask.row == row]
+        parts = [values[row, places] for values, places in zip(trace.inputs, columns, strict=True)]
+        totals, starts = [float(p.sum(dtype=np.float64)) for p in parts], np.cumsum([0, *map(len, parts)])
+        positioned = {stage.source: values[row] for stage, values in trace.of(Role.POSITIONS)}
+        positions = sum((float(a.sum(dtype=np.float64)) - totals[source] for source, a in positioned.items()), 0.0)
+        softmax = sum((float(layer[row]) for layer in trace.softmax), 0.0)
+        score, tokens = sum(each.value for each in scores), sum(totals)
+        rest = score - tokens - positions - softmax
+
+        blocks, dtype = trace.of(Role.BLOCK_OUTPUT), parts[0].dtype
+        layers = np.zeros((1 + max((stage.layer or 0 for stage, _ in blocks), default=-1), starts[-1]), dtype)
+        for (_, _, layer, _, source), values in blocks:
+            whole = np.pad(values[row], (trace.inputs[source].shape[1] - values.shape[1], 0))
+            layers[layer, starts[source] : starts[source + 1]] = whole[columns[source]]
+        heads = [[x for s, a in trace.of(Role.HEADS) if s.layer == i for x in a[row]] for i in range(len(layers))]
+        counts = [len(layer) for layer in heads]
+        return {
+            "relevance": np.concatenate(parts),
+            "score": score,
+            "score_kind": scores[0].kind,
+            "attention": self.attention,
+            "account": Account(tokens=tokens, positions=positions, softmax=softmax, biases=rest),
+            "layer_relevance": layers,
+            "head_relevance": np.array([layer + [0] * (max(counts) - len(layer)) for layer in heads], dtype),
+            "head_counts": counts,
+            "attention_maps": None if self.maps is None else [_cut(weights, row, columns[0]) for weights in self.maps],
+        }
+
+
+def verdict(score: Score, name: Callable[[int], str]) -> dict[str, Any]:
+    """The fields of a result that say what was explained. `name` gives the text of a token or label from its id."""
+    ids = {"target": score.target_id, "contrast": score.ask.contrast_id, "prediction": score.prediction_id}
+    names = {key: None if index is None else name(index) for key, index in ids.items()}
+    return {"probability": score.probability, **names, **{f"{key}_id": index for key, index in ids.items()}}
+
+
+def _cut(weights: Floats | None, row: int, columns: Columns) -> Floats | None:
+    if weights is None:
+        return None
+    if columns[-1] == len(columns) - 1:  # a view, so that the steps of an answer share one map
+        return np.asarray(weights[row, :, : len(columns), : len(columns)])
+    return np.asarray(weights[row][:, columns[:, None], columns])

@@ -1,0 +1,1 @@
+"""Chooses new tokens from logits."""

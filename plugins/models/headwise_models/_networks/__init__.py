@@ -1,0 +1,1 @@
+"""Modules that know nothing of files or text."""

@@ -1,0 +1,93 @@
+"""The pieces of a transformer around its attention layer."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from headwise import ConfigError, Linear, Module, Parameter
+from headwise.ops import ActivationOp, AddOp, GateOp, Role, Tape, Value, narrow
+from headwise.passes import takes
+
+# Networks are built with these, which costs no memory, and then filled from a checkpoint.
+BLANK: dict[str, Any] = {"init": "zeros", "device": "reference"}
+
+
+def blank(*shape: int) -> Parameter:
+    """A parameter that waits for its tensor."""
+    return Parameter(np.zeros(shape, np.float32))
+
+
+class Part(Module):
+    """A module that starts on the reference device.
+
+    `host_arrays` names the attributes that a checkpoint fills too, but that stay NumPy arrays at their full precision.
+    """
+
+    host_arrays: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self) -> None:
+        super().__init__(device="reference")
+
+
+class MLP(Part):
+    """`down(f(up(x)))`, or `down(f(gate(x)) * up(x))` if `gated`. An `expert` is only a part of its block's MLP."""
+
+    def __init__(
+        self, width: int, hidden: int, activation: str, *, gated: bool, bias: bool, expert: bool = False
+    ) -> None:
+        super().__init__()
+        self.activation, self._roles = activation, (None, None) if expert else (Role.MLP_UNITS, Role.MLP_OUTPUT)
+        self.gate_proj = Linear(width, hidden, bias, **BLANK) if gated else None
+        self.up_proj = Linear(width, hidden, bias, **BLANK)
+        self.down_proj = Linear(hidden, width, bias, **BLANK)
+
+    def wire(self, tape: Tape, x: Value) -> Value:
+        up, (units, output) = tape.run("up_proj", self.up_proj, x), self._roles  # (N, L, hidden)
+        if self.gate_proj is None:
+            hidden = tape.apply("activation", ActivationOp(self.activation), up, role=units)
+        else:
+            gate = tape.run("gate_proj", self.gate_proj, x)
+            hidden = tape.apply("activation", GateOp(self.activation), gate, up, role=units)
+        return tape.run("down_proj", self.down_proj, hidden, role=output)  # (N, L, width)
+
+
+class Block(Part):
+    """A pre-norm block: `x + attention(norm(x))`, then `x + mlp(norm(x))`. Its options go to the attention layer."""
+
+    def __init__(self, attention_norm: Module, attention: Module, mlp_norm: Module, mlp: Module) -> None:
+        super().__init__()
+        self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
+
+    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
+        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), **options)
+        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, options.get("last")), mixed)
+        changed = self.feed_forward(tape, tape.run("mlp_norm", self.mlp_norm, x))
+        return tape.apply("output", AddOp(), x, changed, role=Role.BLOCK_OUTPUT)
+
+    def attend(self, tape: Tape, x: Value, last: int | None = None, **options: Any) -> Value:
+        """Run the attention layer. With `last`, the result has only so many final tokens."""
+        layer, role = self.attention, Role.ATTENTION_OUTPUT
+        if lacking := [name for name in options if not takes(layer, name, unnamed=True)]:
+            raise ConfigError(f"{type(layer).__name__} must take {lacking[0]} to be the attention layer of this run")
+        if last is not None and takes(layer, "last"):
+            return tape.run("attention", layer, x, role=role, last=last, **options)
+        return last_tokens(tape, tape.run("attention", layer, x, role=role, **options), last)
+
+    def feed_forward(self, tape: Tape, x: Value) -> Value:
+        return tape.run("mlp", self.mlp, x, role=Role.MLP_OUTPUT)
+
+
+class PostNormBlock(Block):
+    """`norm(x + attention(x))`, then `norm(x + mlp(x))`."""
+
+    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
+        mixed = self.attend(tape, x, **options)
+        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, options.get("last")), mixed)
+        x = tape.run("attention_norm", self.attention_norm, x)
+        x = tape.apply("mlp_residual", AddOp(), x, self.feed_forward(tape, x))
+        return tape.run("output", self.mlp_norm, x, role=Role.BLOCK_OUTPUT)
+
+
+def last_tokens(tape: Tape, x: Value, count: int | None) -> Value:
+    """The last `count` tokens of (N, L, ...), or all of them for None."""
+    return x if count is None else narrow(tape, x, 1, x.shape[1] - count, x.shape[1])

@@ -1,0 +1,71 @@
+"""The network of a classifier, and its usual ends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from headwise import Linear, Module, ModuleList
+from headwise.ops import ActivationOp, AddOp, Padding, Role, Tape, Value, reshape, take
+from headwise_models._networks.blocks import BLANK, Part, blank
+from headwise_models._networks.network import Network, lookup, offered, positions_of
+
+
+class Encoder(Network):
+    """Token embeddings or patches -> the hidden state (N, width). A network of text has a `vocabulary`.
+
+    `stem`, each of `layers` and `pool` are given `padding_mask` if there are pads.
+    """
+
+    def __init__(
+        self, stem: Module, layers: Sequence[Module], pool: Module, width: int, labels: int, *, vocabulary: int = 0
+    ) -> None:
+        super().__init__()
+        self.stem, self.layers, self.pool = stem, ModuleList(layers, device=self.backend), pool
+        self.head = Linear(width, labels, **BLANK)
+        if vocabulary:
+            self.embedding = blank(vocabulary, width)
+
+    def wire(self, tape: Tape, x: Value, *, padding_mask: Any = None, token_types: Any = None) -> Value:
+        """`token_types` is (N, L) on the host, and goes to `stem`."""
+        options = offered(padding_mask=Padding.of(tape.backend, padding_mask, *x.shape[:-1]))
+        x = tape.run("stem", self.stem, x, **options, **offered(token_types=token_types))
+        for index, block in enumerate(self.layers):
+            x = tape.block(f"layers.{index}", index, block, x, **options)
+        return tape.run("pool", self.pool, x, **options)
+
+
+class TextStem(Part):
+    """Adds learned positions, and the embeddings of the token types if there are `types`, and then applies `norm`."""
+
+    def __init__(self, width: int, positions: int, types: int, norm: Module) -> None:
+        super().__init__()
+        self.position_embedding = blank(positions, width)
+        self.type_embedding = blank(types, width) if types else None
+        self.norm = norm
+
+    def wire(self, tape: Tape, x: Value, *, padding_mask: Padding | None = None, token_types: Any = None) -> Value:
+        added = lookup(tape.backend, self.position_embedding.data, positions_of(x, padding_mask))
+        if self.type_embedding is not None:
+            types = np.zeros(1, np.int64) if token_types is None else token_types
+            added = added + lookup(tape.backend, self.type_embedding.data, types)
+        return tape.run("norm", self.norm, tape.apply("positions", AddOp(), x, Value(added), role=Role.POSITIONS))
+
+
+class DensePool(Part):
+    """`f(dense(x))` on the first token."""
+
+    def __init__(self, width: int, activation: str) -> None:
+        super().__init__()
+        self.dense, self.activation = Linear(width, width, **BLANK), activation
+
+    def wire(self, tape: Tape, x: Value, *, padding_mask: Padding | None = None) -> Value:
+        dense = tape.run("dense", self.dense, first_token(tape, x, padding_mask))
+        return tape.apply("activation", ActivationOp(self.activation), dense)
+
+
+def first_token(tape: Tape, x: Value, padding: Padding | None = None) -> Value:
+    """(N, L, width) -> (N, width): each row's first real token."""
+    batch, length, width = x.shape
+    sources = np.arange(batch) * length + (0 if padding is None else padding.real.argmax(axis=1))
+    return take(tape, reshape(tape, x, -1, width, axes=("batch", "width")), 0, sources)

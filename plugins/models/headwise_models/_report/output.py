@@ -1,0 +1,31 @@
+"""What a result's own `save_html`, `save_png` and notebook view call. Each loads only the library that it needs."""
+
+from headwise.services import PathLike, replacing
+from headwise_models._explaining.explanation import Evidence
+from headwise_models._explaining.image_explanation import ImageExplanation
+
+
+def save_html(evidence: Evidence, path: PathLike) -> None:
+    from headwise_models._report.page import page
+
+    with replacing(path) as draft:
+        draft.write_bytes(page(evidence).encode())
+
+
+def html(evidence: Evidence) -> str:
+    from headwise_models._report.page import fragment
+
+    return fragment(evidence)
+
+
+def save_png(evidence: Evidence, path: PathLike, words: bool) -> None:
+    from headwise_models._report.figure import figure
+
+    with replacing(path) as draft:
+        figure(evidence, words).savefig(draft, format="png", dpi="figure")
+
+
+def png(explanation: ImageExplanation) -> bytes:
+    from headwise_models._report.overlay import overlay
+
+    return overlay(explanation)

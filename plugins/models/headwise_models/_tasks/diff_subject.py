@@ -1,0 +1,63 @@
+"""Lets `headwise.diff` run a model."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from headwise import Cache, Module
+from headwise.backend import Array
+from headwise.ops import Tape, Value
+from headwise_models._errors import PromptError
+from headwise_models._networks.blocks import last_tokens
+from headwise_models._networks.decoder import Decoder
+from headwise_models._networks.network import Network
+from headwise_models._tasks.image_classifier import ImageClassifier
+from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._tasks.load import load
+from headwise_models._tasks.text_classifier import TextClassifier
+
+
+class _Labels(Module):
+    """From embeddings or patches to a classifier's logits."""
+
+    def __init__(self, network: Network, **options: Any) -> None:
+        super().__init__(device=network.backend, dtype=network.dtype)
+        self.network, self._options = network, options
+
+    def wire(self, tape: Tape, x: Value) -> Value:
+        return tape.run("head", self.network.head, tape.run("", self.network, x, **self._options))
+
+
+class _NextToken(Module):
+    """From a prompt's embeddings to the logits of the token after it."""
+
+    def __init__(self, network: Decoder) -> None:
+        super().__init__(device=network.backend, dtype=network.dtype)
+        self.network = network
+
+    @property
+    def new_cache(self) -> Callable[[], list[Cache] | None]:
+        if self.network.new_caches() is None:
+            raise AttributeError("a layer of this network keeps no cache")
+        return self.network.new_caches
+
+    def wire(self, tape: Tape, x: Value, *, cache: list[Cache] | None = None) -> Value:
+        hidden = tape.run("", self.network, x, caches=cache)
+        return tape.run("head", self.network.head, last_tokens(tape, hidden, 1))
+
+
+def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
+    """A model that is given by name is loaded on the host in float32. The diff copies it to each side."""
+    model = load(subject, device="reference") if isinstance(subject, str | os.PathLike) else subject
+    if isinstance(model, ImageClassifier):
+        if isinstance(given, str) and not os.path.exists(given):
+            raise PromptError(f"{model.name} takes an image, and no file has the name {given[:200]!r}")
+        return _Labels(model._network), model._patching.cut(model._network.backend, model.preprocess(given))
+    if not isinstance(model, LanguageModel | TextClassifier):
+        return None
+    if isinstance(given, os.PathLike):
+        raise PromptError(f"{model.name} takes text, not an image")
+    (x,), options = model._feed([model._vocabulary.prompt(given)])
+    if isinstance(model, LanguageModel):
+        return _NextToken(model._network), x
+    return _Labels(model._network, token_types=options.get("token_types")), x

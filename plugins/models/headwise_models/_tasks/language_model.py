@@ -1,0 +1,241 @@
+"""A causal language model: logits, generation and explanation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headwise import ConfigError, LRPConfig
+from headwise.backend import Array
+from headwise.checks import whole_number
+from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._checkpoints.generation_settings import GenerationSettings
+from headwise_models._errors import PromptError
+from headwise_models._explaining.answer import AnswerExplanation
+from headwise_models._explaining.explanation import Explanation
+from headwise_models._explaining.method import Method, Rules
+from headwise_models._explaining.scores import Ask, finite_on_host
+from headwise_models._family import Plan
+from headwise_models._generating.loop import Generation, NewToken, collected, new_tokens
+from headwise_models._generating.sampling import Sampler
+from headwise_models._networks.decoder import Decoder
+from headwise_models._networks.network import Feed, hidden_state
+from headwise_models._tasks.model import TextModel, needed
+from headwise_models._text.byte_pairs import byte_pair_tokenizer
+from headwise_models._text.chat import ChatTemplate, TemplateArgs
+from headwise_models._text.prompts import Prompt, Question, Vocabulary, ask_each
+from headwise_models._text.tokenizer import Tokenizer, Tokens
+
+
+class LanguageModel(TextModel):
+    """What `load` returns for a causal language model.
+
+    Attributes:
+        name: the hub name or folder that it came from.
+        config: the values of its config.json.
+        tokenizer: None if the checkpoint has none; prompts must then be token ids.
+        eos_token_ids: the tokens at which generation stops. A chat also stops at the tokenizer's own.
+    """
+
+    _network: Decoder
+    _reads_last_token = True
+
+    def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
+        super().__init__(checkpoint, plan)
+        tokenizer, size = Tokenizer._from(self._source, byte_pair_tokenizer), self._network.head.out_features
+        template = ChatTemplate(self._source, tokenizer)
+        self._vocabulary = Vocabulary(size, needed(plan, "context_length"), tokenizer, template)
+        self._generation = GenerationSettings(self._source, checkpoint._config.values, size, tokenizer is not None)
+        self.eos_token_ids = self._generation.eos_token_ids
+
+    def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
+        """(N, L) token ids -> (N, L, vocabulary), as an array of the model's device."""
+        checked = self._vocabulary.ids("ids", ids, "N", "L")
+        return self._logits(Feed([self._network.embed(checked)], {"padding_mask": padding_mask}))
+
+    def generate(self, prompt: Prompt, max_new_tokens: int = 32, **options: Any) -> Generation:
+        """Continue `prompt`. It takes the options of `stream`."""
+        return collected(self.stream(prompt, max_new_tokens, **options), max_new_tokens)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 32,
+        *,
+        chat: bool = False,
+        template_args: TemplateArgs = None,
+        stop_at_eos: bool = True,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        **settings: Any,
+    ) -> Iterator[NewToken]:
+        """Yield new tokens as they are made: greedily, unless `do_sample` or a setting of sampling asks otherwise.
+
+        The checkpoint's generation settings apply. `settings`, such as `repetition_penalty=1.2`, take their place, and
+        None there turns one off.
+        """
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        settings |= {name: value for name, value in sampling.items() if value is not None}
+        tokens = self._vocabulary.prompt(prompt, chat, template_args)
+        return self._stream(tokens, max_new_tokens, settings | {"seed": seed, "stop_at_eos": stop_at_eos})
+
+    def explain(
+        self,
+        prompt: Prompt,
+        *,
+        target: int | str | None = None,
+        contrast: int | str | None = None,
+        chat: bool = False,
+        template_args: TemplateArgs = None,
+        score: str = "centered",
+        attention: str = "attnlrp",
+        recompute: bool = False,
+        attention_maps: bool = False,
+        exact: LRPConfig | None = None,
+        rules: Rules = None,
+    ) -> Explanation:
+        """How much each token of `prompt` adds to the score of the next token.
+
+        Args:
+            target: an id or the text of one token; by default the predicted one.
+            contrast: explain the target's logit minus this token's, in place of `score`.
+            chat: take the text as a user's message, and apply the checkpoint's chat template. A prompt that is a list
+                of messages, each with a "role" and a "content", always goes through the template.
+            template_args: variables for the template, such as `{"enable_thinking": False}`. They imply `chat`.
+            score: "centered" is the logit minus the mean logit, and "logit" the raw logit.
+            attention: "attnlrp" or "cplrp".
+            recompute: keep only each block's input, and run the block again on the way back.
+            attention_maps: also return every head's attention weights, which take L x L numbers each.
+            exact: run the rules with their denominators under this config, in place of their gradient form.
+            rules: a `headwise.ops.Rule` in place of their own for some stages, by a role or a glob pattern of names.
+        """
+        question = self._question(prompt, target, contrast, chat, template_args)
+        return self._explain([question], Method(score, attention, recompute, attention_maps, exact, rules))[0]
+
+    def explain_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        targets: Sequence[int | str | None] | None = None,
+        contrasts: Sequence[int | str | None] | None = None,
+        chat: bool = False,
+        template_args: TemplateArgs = None,
+        score: str = "centered",
+        attention: str = "attnlrp",
+        recompute: bool = False,
+        attention_maps: bool = False,
+        exact: LRPConfig | None = None,
+        rules: Rules = None,
+    ) -> list[Explanation]:
+        """`explain` for each of `prompts`, in one padded pass. `targets` and `contrasts` have an entry for each."""
+        ask = partial(self._question, chat=chat, template_args=template_args)
+        questions = ask_each(ask, prompts, targets, contrasts)
+        return self._explain(questions, Method(score, attention, recompute, attention_maps, exact, rules))
+
+    def explain_answer(
+        self,
+        prompt: Prompt,
+        answer: str | Sequence[int] | None = None,
+        *,
+        max_new_tokens: int = 32,
+        settings: Mapping[str, Any] | None = None,
+        per_token: bool = True,
+        chat: bool = False,
+        template_args: TemplateArgs = None,
+        score: str = "centered",
+        attention: str = "attnlrp",
+        recompute: bool = False,
+        attention_maps: bool = False,
+        exact: LRPConfig | None = None,
+        rules: Rules = None,
+    ) -> AnswerExplanation:
+        """Explain every token of a continuation, from one forward pass. It also takes the options of `explain`.
+
+        Args:
+            answer: text or ids. By default it is what `generate` gives for `max_new_tokens` and `settings`.
+            settings: options of `generate`, such as `{"repetition_penalty": 1.0}`.
+            per_token: give `matrix` and `steps`, at one reverse pass for each token. Without it, the answer is
+                explained as one span, in one reverse pass.
+        """
+        method = Method(score, attention, recompute, attention_maps, exact, rules).check(self._network)
+        tokens = self._vocabulary.prompt(prompt, chat, template_args)
+        if settings is not None and (answer is not None or not isinstance(settings, Mapping)):
+            raise ConfigError(f"settings must be a dict, and is for an answer that is generated; got {settings!r:.200}")
+        if answer is None:
+            count = whole_number("max_new_tokens", max_new_tokens)
+            answer = collected(self._stream(tokens, count, settings or {}, insist=False), count).token_ids
+        return self._explain_answer(tokens, self._vocabulary.answer(answer, tokens), per_token, method)
+
+    def _question(
+        self,
+        prompt: Prompt,
+        target: int | str | None,
+        contrast: int | str | None,
+        chat: bool = False,
+        template_args: TemplateArgs = None,
+    ) -> Question:
+        vocabulary = self._vocabulary
+        return Question(
+            vocabulary.prompt(prompt, chat, template_args),
+            None if target is None else vocabulary.token("target", target),
+            None if contrast is None else vocabulary.token("contrast", contrast),
+        )
+
+    def _name_of(self, target_id: int, prompt: Tokens) -> str:
+        return self._vocabulary.text(target_id, prompt.ids)
+
+    def _explain_answer(self, prompt: Tokens, answer: Tokens, per_token: bool, method: Method) -> AnswerExplanation:
+        whole, count = Tokens((prompt.ids + answer.ids)[:-1], (prompt.texts + answer.texts)[:-1]), len(answer.ids)
+        asks = [Ask(0, index - count, token) for index, token in enumerate(answer.ids)]
+        feed = self._feed([whole], None if method.attention_maps else count)
+        found = self._findings(feed, method, *([[ask] for ask in asks] if per_token else [asks]))
+        total = reduce(add, found)
+        steps = (
+            self._explanation(each, 0, Tokens(whole.ids[:seen], whole.texts[:seen]), np.arange(seen))
+            for seen, each in enumerate(found, len(prompt.ids))
+        )
+        return AnswerExplanation(
+            model=self.name,
+            tokens=whole.texts,
+            token_ids=whole.ids,
+            prompt_length=len(prompt.ids),
+            answer_tokens=answer.texts,
+            answer_ids=answer.ids,
+            probabilities=np.array([score.probability for score in total.scores]),
+            steps=list(steps) if per_token else None,
+            **total.evidence(0, np.arange(len(whole.ids))),
+        )
+
+    def _stream(
+        self, prompt: Tokens, count: int, options: Mapping[str, Any], insist: bool = True
+    ) -> Iterator[NewToken]:
+        asked, ids = dict(options), prompt.ids
+        seed, stops = asked.pop("seed", None), asked.pop("stop_at_eos", True)
+        settings = self._generation.under(asked, insist=insist)
+        room = self.context_length - len(ids) + 1  # the last new token is never fed back
+        if whole_number("max_new_tokens", count, 0) > room:
+            raise PromptError(
+                f"the prompt has {len(ids)} tokens, so the model's context of {self.context_length} leaves room for "
+                f"{room} new ones, but max_new_tokens is {count}"
+            )
+        turn_end = self.tokenizer._id_of("eos_token") if prompt.is_chat and self.tokenizer else None
+        ends = {*self.eos_token_ids, *([] if turn_end is None else [turn_end])}
+        ends = set(settings.get("eos_token_id", ())) if "eos_token_id" in asked else ends
+        network, seen = self._network, list[int]()
+        backend, caches = network.backend, network.new_caches()
+
+        def advance(pending: list[int]) -> NDArray[Any]:
+            seen.extend(pending)
+            with backend.decoding(count) if len(pending) == 1 else nullcontext():
+                feed = Feed([network.embed(np.array([pending if caches else seen]))], {"caches": caches, "last": 1})
+                logits = self._readout.logits(hidden_state(network, feed))
+            return np.asarray(finite_on_host(backend, "logits", logits)[0, 0])
+
+        sampler = Sampler(settings, seed)
+        return new_tokens(advance, ids, count, settings, sampler, self.tokenizer, ends=ends, stop_at_end=stops)

@@ -1,0 +1,111 @@
+"""What every loaded model has, and what those that read text have too."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from headwise.backend import Array
+from headwise.passes import Observer
+from headwise.services import progress
+from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._errors import CheckpointError
+from headwise_models._explaining.explanation import Explanation
+from headwise_models._explaining.findings import Columns, Findings, verdict
+from headwise_models._explaining.method import Method
+from headwise_models._explaining.run import explain
+from headwise_models._explaining.scores import Ask, Readout
+from headwise_models._family import Plan
+from headwise_models._networks.network import Feed, hidden_state
+from headwise_models._text.labels import label_index
+from headwise_models._text.prompts import Question, Vocabulary, left_padded
+from headwise_models._text.tokenizer import Tokenizer, Tokens
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
+        self._source, self._network, self._readout = checkpoint._source, plan.network, Readout(plan.network.head)
+        self.name, self.config = self._source.name, dict(checkpoint.config)
+
+    @property
+    def device(self) -> str:
+        return self._network.device
+
+    @property
+    def dtype(self) -> str:
+        return self._network.dtype
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} on {self.device!r} in {self.dtype}>"
+
+    def _logits(self, feed: Feed, observers: Sequence[Observer] = ()) -> Array:
+        with progress("running", len(self._network.layers)) as step:
+            return self._readout.logits(hidden_state(self._network, feed, observers, step))
+
+    def _findings(self, feed: Feed, method: Method, *spans: Sequence[Ask]) -> list[Findings]:
+        return explain(self._network, self._readout, feed, method.check(self._network), spans)
+
+
+class Classifier(Model):
+    def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
+        super().__init__(checkpoint, plan)
+        self.labels = checkpoint._config.labels()
+        independent = self.config.get("problem_type") == "multi_label_classification"
+        self._readout = Readout(plan.network.head, "label", independent=independent)
+
+    def _label(self, name: str, label: int | str | None) -> int | None:
+        return None if label is None else label_index(self.labels, name, label)
+
+
+class TextModel(Model):
+    _vocabulary: Vocabulary
+    _reads_last_token: ClassVar[bool] = False  # so that the others need not go through the last block
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._vocabulary.tokenizer
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocabulary.size
+
+    @property
+    def context_length(self) -> int:
+        return self._vocabulary.context_length
+
+    def _name_of(self, target_id: int, prompt: Tokens) -> str:
+        raise NotImplementedError
+
+    def _feed(self, rows: Sequence[Tokens], last: int | None = None) -> Feed:
+        """The rows, padded on the left. With `last`, only so many final tokens' outputs are needed."""
+        ids, real = left_padded([row.ids for row in rows])
+        options: dict[str, Any] = {"padding_mask": real} | ({"last": last} if self._reads_last_token else {})
+        if types := [row.types for row in rows if row.types is not None]:
+            options["token_types"] = left_padded(types)[0]
+        return Feed([self._network.embed(ids)], options)
+
+    def _explain(self, questions: Sequence[Question], method: Method) -> list[Explanation]:
+        if not questions:
+            method.check(self._network)
+            return []
+        feed = self._feed([question.tokens for question in questions], None if method.attention_maps else 1)
+        asks = [Ask(row, -1, question.target_id, question.contrast_id) for row, question in enumerate(questions)]
+        (found,), real = self._findings(feed, method, asks), feed.options["padding_mask"]
+        return [self._explanation(found, row, q.tokens, np.flatnonzero(real[row])) for row, q in enumerate(questions)]
+
+    def _explanation(self, found: Findings, row: int, tokens: Tokens, *columns: Columns) -> Explanation:
+        return Explanation(
+            model=self.name,
+            tokens=tokens.texts,
+            token_ids=tokens.ids,
+            target_kind=self._readout.noun,
+            **verdict(found.scores[row], lambda index: self._name_of(index, tokens)),
+            **found.evidence(row, *columns),
+        )
+
+
+def needed(plan: Plan, name: str) -> Any:
+    """A field of the plan that its task cannot do without."""
+    if (value := getattr(plan, name)) is None:
+        raise CheckpointError(f"the family's plan for a {plan.task} must give {name}")
+    return value

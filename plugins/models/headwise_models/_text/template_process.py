@@ -1,0 +1,78 @@
+"""Starts the process that runs chat templates, on the first chat, and talks to it."""
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from headwise import StateError
+
+MOST_SECONDS = 2.0
+MOST_BYTES = 512 << 20
+
+
+def run_template(program: str, names: Mapping[str, Any], most_characters: int) -> tuple[str, str]:
+    """("text", the text), or one of "unreadable", "failed", "refused", "memory" and "time" with a message."""
+    return _worker(os.getpid()).ask(json.dumps([MOST_SECONDS, program, names, most_characters]))
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._owner = os.getpid()
+        self._process: Any = None
+        atexit.register(self._stop)
+
+    def ask(self, request: str) -> tuple[str, str]:
+        with self._lock:
+            try:
+                if self._process is None or self._process.poll() is not None:
+                    self._start()
+                start = time.monotonic()
+                with suppress(OSError):  # a process that has ended gives no answer below
+                    self._process.stdin.write(f"{request}\n".encode())
+                    self._process.stdin.flush()
+                answer = self._process.stdout.readline()
+            except BaseException:  # after an interrupt, the next request would get this one's answer
+                self._stop()
+                raise
+            if answer.endswith(b"\n"):
+                outcome, text = json.loads(answer)
+                return outcome, text
+            self._stop()
+            return ("time", "") if time.monotonic() - start >= MOST_SECONDS else ("failed", "its process ended")
+
+    def _start(self) -> None:
+        self._stop()
+        script = Path(__file__).with_name("template_worker.py")
+        command = [sys.executable, "-P", "-S", str(script), str(MOST_BYTES), *map(str, sys.path)]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        try:
+            self._process = subprocess.Popen(command, start_new_session=True, **pipes)  # out of reach of Ctrl-C
+            if not self._process.stdout.readline():
+                raise OSError(f"it ended with status {self._process.wait()}")
+        except OSError as error:
+            raise StateError(
+                f"a chat template runs in its own Python, and {sys.executable!r} failed: {error}"
+            ) from error
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and self._owner == os.getpid():
+            process.kill()
+            with suppress(OSError), process:  # closes the pipes, and waits
+                pass
+
+
+@cache
+def _worker(pid: int) -> _Worker:
+    """One for each process, so that a fork does not share its parent's pipes."""
+    return _Worker()

@@ -1,0 +1,42 @@
+"""What a model family is written with. See docs/guides/adding-a-model-family.md."""
+
+from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._checkpoints.config import Config
+from headwise_models._checkpoints.table import LLAMA_TENSORS, Stored, Table, expert_tensors, within
+from headwise_models._errors import CheckpointError
+from headwise_models._family import Family, Plan
+from headwise_models._networks.blocks import BLANK, MLP, Block, Part, PostNormBlock, blank, last_tokens
+from headwise_models._networks.decoder import Decoder
+from headwise_models._networks.encoder import DensePool, Encoder, TextStem, first_token
+from headwise_models._networks.experts import Experts, Routing
+from headwise_models._networks.network import Network
+from headwise_models._vision.patches import Patching
+
+__all__ = [
+    "BLANK",
+    "LLAMA_TENSORS",
+    "MLP",
+    "Block",
+    "Checkpoint",
+    "CheckpointError",
+    "Config",
+    "Decoder",
+    "DensePool",
+    "Encoder",
+    "Experts",
+    "Family",
+    "Network",
+    "Part",
+    "Patching",
+    "Plan",
+    "PostNormBlock",
+    "Routing",
+    "Stored",
+    "Table",
+    "TextStem",
+    "blank",
+    "expert_tensors",
+    "first_token",
+    "last_tokens",
+    "within",
+]
