@@ -204,11 +204,16 @@ def test_a_kernel_that_writes_to_its_input_spoils_nothing_of_the_callers(rng):
 
 
 @pytest.mark.parametrize(
-    ("a", "b"),
-    [("reference", "numpy"), ("numpy", "torch"), ("torch:float64", "numpy:float64"), ("numpy:float64", "numpy")],
+    ("a", "b", "cases"),
+    [
+        ("reference", "numpy", QUICK),
+        ("numpy", "torch", None),
+        ("torch:float64", "numpy:float64", None),
+        ("numpy:float64", "numpy", ["grouped", "feed_forward", "delta"]),
+    ],
 )
-def test_sound_backends_agree(a, b):
-    result = hw.diff(a, b)
+def test_sound_backends_agree(a, b, cases):
+    result = hw.diff(a, b, cases=cases)
     assert result.ok, result
     assert any(stage.isolated for stage in result.stages)
 

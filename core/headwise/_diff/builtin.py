@@ -4,8 +4,9 @@ Saved traces name these cases and hold digests of their weights, so add new case
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,29 @@ def _grouped(**options: Any) -> Module:
     return MultiHeadAttention(24, 6, num_kv_heads=2, head_dim=8, causal=True, **options, **_BLANK)
 
 
+class _SideBySide(Module):
+    """The sum of several layers on one input."""
+
+    def __init__(self, layers: Mapping[str, Module]) -> None:
+        super().__init__(device="reference")
+        self._names = list(layers)
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
+        first, *rest = (tape.run(name, getattr(self, name), x, **options) for name in self._names)
+        return reduce(lambda total, y: tape.apply(None, AddOp(), total, y), rest, first)
+
+
+def _real_widths(kind: Callable[..., Module], *sizes: Any, **options: Any) -> Module:
+    """Kernels have paths of their own for these heads."""
+    return _SideBySide({f"width_{d}": kind(8, 2, *sizes, head_dim=d, **options, **_BLANK) for d in (64, 96, 128)})
+
+
+def _wide_norms(width: int) -> Module:
+    return _SideBySide({"layer_norm": LayerNorm(width, **_BLANK), "rms_norm": RMSNorm(width, **_BLANK)})
+
+
 def _deepseek() -> Module:
     sizes: dict[str, Any] = {"rope_dim": 4, "head_dim": 6, "value_dim": 5, "d_query_latent": 12}
     return MLA(24, 10, 3, causal=True, out_proj=True, latent_norm=True, **sizes, **_BLANK)
@@ -101,6 +125,17 @@ CASES: dict[str, Callable[[str], Case]] = {
         mask=np.stack([np.roll(_sparse_mask(12), head, axis=1) for head in range(3)]),
     ),
     "long": lambda name: _case(name, MultiHeadAttention(8, 2, num_kv_heads=1, causal=True, **_BLANK), (1, 1030), 8),
+    "wide_window": lambda name: _case(name, _real_widths(MultiHeadAttention, causal=True, window=3), (1, 8), 8),
+    "wide_masked": lambda name: _case(
+        name, _real_widths(MultiHeadAttention), (3, 7), 8, padding_mask=_pads(7), mask=_sparse_mask(7)
+    ),
+    "wide_bias": lambda name: _case(
+        name, _real_widths(ShiftedWindowAttention, 4, relative_position_bias=True), (1, 8), 8
+    ),
+    "many_heads": lambda name: _case(
+        name, MultiHeadAttention(8, 72, num_kv_heads=18, head_dim=4, causal=True, **_BLANK), (1, 6), 8
+    ),
+    "wide_norm": lambda name: _case(name, _wide_norms(8200), (1, 2), 8200),
     "cplrp": lambda name: _case(name, _grouped(output_gate=True), (1, 10), rule={"attention": "cplrp"}),
     "large_epsilon": lambda name: _case(name, _grouped(), (1, 10), rule={"epsilon": 0.5}),
     "feed_forward": lambda name: _case(name, _FeedForward(24), (2, 7)),
