@@ -34,6 +34,17 @@ def test_agreement_is_a_short_table_and_exit_0():
     assert lines[-1].startswith("numpy:float32 and torch:float64 agree")
 
 
+def test_the_figures_beside_the_worst_stage_are_its_own():
+    arguments = ("diff", "numpy", "torch:bfloat16", "--case", "grouped")
+    stages = {(s["pass_name"], s["stage"]): s for s in json.loads(run_command(*arguments, "--json").stdout)["stages"]}
+    rows = [line.split() for line in run_command(*arguments).stdout.splitlines()[1:7]]
+    for name, _, _, propagated, isolated, _, worst, at_end in rows:
+        stage = stages[name, worst.removeprefix("grouped/")]
+        end = stages.get((name, "(output)")) or stages[name, "(input)"]
+        expected = (stage["propagated"], stage["isolated"], end["propagated"])
+        assert [propagated, isolated, at_end] == [f"{error:.1e}" for error in expected]
+
+
 def test_a_difference_is_named_and_exits_1(faulty):
     result = run_command("diff", "numpy", faulty)
     lines = result.stdout.splitlines()

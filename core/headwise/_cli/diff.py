@@ -8,7 +8,7 @@ import click
 from headwise._cli.output import json_option, print_json, print_table, printable
 from headwise._diff import builtin
 from headwise._diff.api import Request, compare_sides, record_trace
-from headwise._diff.passes import PASSES
+from headwise._diff.passes import ENDS, PASSES
 from headwise._diff.plot import check_plot_name
 from headwise._diff.recording import Trace
 from headwise._diff.result import Diff, StageDiff
@@ -100,24 +100,29 @@ def _report_trace(trace: Trace, as_json: bool) -> None:
 
 def _report(result: Diff, show_all: bool) -> None:
     by_pass = [stages for name in PASSES if (stages := [s for s in result.stages if s.pass_name == name])]
-    worst = [(stages, max(stages, key=lambda stage: stage.error)) for stages in by_pass]
+    worst = [(stages, max(stages, key=lambda stage: (stage.error, stage.propagated or 0.0))) for stages in by_pass]
     bad = [stage for stage in result.stages if not stage.ok]
     if listed := result.stages if show_all else bad[:_MOST_ROWS]:
         print_table(
             ("pass", "stage", "array", "propagated", "isolated", "tolerance", ""),
-            ((s.pass_name, _name(s), s.part, *_figures(s.propagated, s), "" if s.ok else "DIFFERS") for s in listed),
+            ((s.pass_name, _name(s), s.part, *_figures(s), "" if s.ok else "DIFFERS") for s in listed),
         )
         click.echo("" if len(listed) >= len(bad) else f"... and {len(bad) - len(listed)} more; --all lists them\n")
     if worst:
         print_table(
-            ("pass", "stages", "differ", "propagated", "isolated", "tolerance", "worst stage"),
+            ("pass", "stages", "differ", "propagated", "isolated", "tolerance", "worst stage", "propagated to the end"),
             (
                 (
                     stage.pass_name,
                     str(len(stages)),
                     str(sum(not each.ok for each in stages)),
-                    *_figures(max(each.propagated or 0.0 for each in stages), stage),
-                    _name(stage) if stage.error else "",
+                    *_figures(stage),
+                    _name(stage) if stage.error or stage.propagated else "",
+                    _figure(
+                        max(
+                            (s.propagated for s in stages if s.stage in ENDS and s.propagated is not None), default=None
+                        )
+                    ),
                 )
                 for stages, stage in worst
             ),
@@ -132,5 +137,9 @@ def _name(stage: StageDiff) -> str:
     return stage.stage if stage.case in ("module", "model") else f"{stage.case}/{stage.stage}"
 
 
-def _figures(propagated: float | None, stage: StageDiff) -> list[str]:
-    return ["-" if e is None else f"{e:.1e}" if e else "0" for e in (propagated, stage.isolated, stage.tolerance)]
+def _figures(stage: StageDiff) -> list[str]:
+    return [_figure(error) for error in (stage.propagated, stage.isolated, stage.tolerance)]
+
+
+def _figure(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}" if error else "0"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._diff.passes import PARAMETER, Listener, Parts
+from headwise._diff.passes import ENDS, PARAMETER, Listener, Parts
 from headwise._diff.recording import Outcome, Recording
 from headwise._diff.result import Diff, StageDiff
 from headwise._errors import ConfigError
@@ -139,7 +139,7 @@ class Comparison:
             return
         judged = [stage for stage in stages if not stage.pass_name.startswith("relevance")]  # that is ill-conditioned
         far = [stage for stage in judged if (stage.propagated or 0.0) > _MOST_GROWTH * stage.tolerance]
-        if end := next((stage for stage in far if stage.stage in ("(output)", "(input)")), None):
+        if end := next((stage for stage in far if stage.stage in ENDS), None):
             start = next(stage for stage in far if stage.pass_name == end.pass_name)
             self._failures.append(
                 f"{end.case}, {end.pass_name} pass: no stage differs in isolation, yet the sides part from "

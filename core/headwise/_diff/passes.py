@@ -28,6 +28,7 @@ from headwise.backend import Array
 
 _REVERSE = {"backward": Pass.GRADIENT, "relevance": Pass.RELEVANCE, "relevance_gradient": Pass.MODIFIED_GRADIENT}
 PASSES = ("forward", *_REVERSE, "inference", "decode")
+ENDS = ("(output)", "(input)")  # the last stage of a forward pass, and of a reverse one
 PARAMETER = ".grad"  # ends the name of a parameter's gradient
 _FOLDED_WIDTH = 4099  # a prime, so that the columns of a weight do not line up
 _LONG_GENERATION = 1000  # steps, so that a backend takes its paths for long generations
