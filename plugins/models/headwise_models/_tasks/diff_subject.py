@@ -29,7 +29,7 @@ class _Labels(Module):
 
 
 class _NextToken(Module):
-    """From a prompt's embeddings to the logits of the token after it."""
+    """From a prompt's embeddings to the logits of the token after it; or, with `every`, after each of its tokens."""
 
     def __init__(self, network: Decoder) -> None:
         super().__init__(device=network.backend, dtype=network.dtype)
@@ -41,9 +41,9 @@ class _NextToken(Module):
             raise AttributeError("a layer of this network keeps no cache")
         return self.network.new_caches
 
-    def wire(self, tape: Tape, x: Value, *, cache: list[Cache] | None = None) -> Value:
+    def wire(self, tape: Tape, x: Value, *, cache: list[Cache] | None = None, every: bool = False) -> Value:
         hidden = tape.run("", self.network, x, caches=cache)
-        return tape.run("head", self.network.head, last_tokens(tape, hidden, 1))
+        return tape.run("head", self.network.head, last_tokens(tape, hidden, None if every else 1))
 
 
 def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
