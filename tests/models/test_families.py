@@ -28,6 +28,16 @@ CASES = {
         },
     ),
     "gpt2_unscaled": ("GPT2", {"scale_attn_weights": False, "activation_function": "relu"}),
+    "neox": ("GPTNeoX", {"num_attention_heads": 3, "num_key_value_heads": None, "rotary_pct": 0.5}),
+    "neox_serial": (
+        "GPTNeoX",
+        {
+            "num_attention_heads": 3,
+            "num_key_value_heads": None,
+            "use_parallel_residual": False,
+            "attention_bias": False,
+        },
+    ),
     "llama_biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama3": ("Llama", {"head_dim": 16, "rope_parameters": LLAMA3 | ORIGINAL}),
     "llama_linear": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}}),
@@ -52,7 +62,7 @@ def test_logits_and_greedy_tokens(case, tmp_path):
         assert model.generate(IDS[0].tolist(), max_new_tokens=10).token_ids == new.tolist()
 
 
-@pytest.mark.parametrize("case", ["gpt2_options", "gpt2_unscaled", "mistral", "qwen2", "qwen3_yarn"])
+@pytest.mark.parametrize("case", ["gpt2_options", "gpt2_unscaled", "neox", "mistral", "qwen2", "qwen3_yarn"])
 @pytest.mark.parametrize("rule", ["attnlrp", "cplrp"])
 def test_every_way_to_relevance_agrees(case, rule, device, tmp_path):
     save_tiny(CASES[case][0], tmp_path, **CASES[case][1])

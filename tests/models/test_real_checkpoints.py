@@ -12,6 +12,7 @@ from support import DEVICES, figures, relative_error, run_command
 pytestmark = pytest.mark.hub
 CASES = figures("lxt_relevance")["cases"]
 EIFFEL = "The Eiffel Tower is located in the city of"
+PYTHIA = "EleutherAI/pythia-70m"
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -32,7 +33,7 @@ def test_relevance_equals_lxts(device, name):
             assert "".join(found.tokens) == case["prompt"]
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", SMOL])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", SMOL, pytest.param(PYTHIA, marks=pytest.mark.large)])
 def test_logits_and_greedy_text_equal_transformers(name):
     peer, tokenizer = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
