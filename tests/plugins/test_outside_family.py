@@ -1,0 +1,183 @@
+"""The layers and the family of the two guides, in a package of their own, and what the kit refuses."""
+
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import save_file
+
+import headwise as hw
+from headwise import _registry, ops
+from headwise.plugins import hookimpl
+from headwise_models import CheckpointError, LanguageModel, TextClassifier, kit, load
+from headwise_torch import as_torch_module
+from support import ROOT, central_differences, perturbed, relative_error
+from tiny_models import edit_json, save_tiny
+
+GUIDES = "".join(
+    (ROOT / f"docs/guides/{name}.md").read_text("utf-8") for name in ("writing-a-layer", "adding-a-model-family")
+)
+FILES = dict(re.findall(r"^`([\w/.]+\.(?:py|toml))`:\n\n(?:<!--[^\n]*\n)?```\w+\n(.*?)^```", GUIDES, re.M | re.S))
+IDS, SHORT = [5, 9, 7, 11, 6, 8], [7, 6, 12]
+EXACT = hw.LRPConfig(epsilon=1e-16, bias_in_denominator=True)
+mine = {}
+exec(FILES["headwise_mine/layers.py"], mine)
+
+USE = """
+import sys, numpy, headwise, headwise_models
+sys.path.append("site")
+model = headwise_models.load("model")
+numpy.savez("found", logits=model.logits([%(ids)s]), relevance=model.explain(%(ids)s, attention="cplrp").relevance,
+            score=model.explain(%(ids)s).score)
+assert headwise.diff("reference", "numpy", model, %(ids)s).ok
+"""
+
+
+@pytest.mark.install
+def test_the_package_installs_loads_explains_and_diffs(tmp_path):
+    assert len(FILES) == 3
+    (tmp_path / "source" / "headwise_mine").mkdir(parents=True)
+    for name, text in FILES.items():
+        assert not re.search(r"\._[a-z]|import _", text)
+        (tmp_path / "source" / name).write_text(text, encoding="utf-8")
+    peer = save_tiny("Arcee", tmp_path / "model", tokenizer=False)
+    for command in (
+        ["-m", *["pip", "install", "--no-deps", "--target", "site", "./source"]],
+        ["-c", USE % {"ids": IDS}],
+    ):
+        result = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+    found = np.load(tmp_path / "found.npz")
+    assert relative_error(found["logits"], peer(torch.tensor([IDS])).logits.detach()) < 1e-5
+    assert found["relevance"].sum() == pytest.approx(found["score"], rel=1e-4)  # there are no biases
+
+
+def test_a_layer_has_the_true_gradient_and_trains_in_torch():
+    layer = perturbed(hw.Sequential(mine["Pooling"](4, 2, seed=0), mine["SquaredMLP"](4, 6, True, seed=1)))
+    x, weights = np.random.default_rng(0).normal(size=(2, 1, 5, 4))
+    layer.to("reference", "float64")
+    expected = central_differences(lambda: (layer(x) * weights).sum(), x)
+    source, wrapped = torch.tensor(x, requires_grad=True), as_torch_module(layer.to("torch"))
+    (wrapped(source) * torch.tensor(weights)).sum().backward()
+    assert relative_error(source.grad, expected) < 1e-7
+    assert all(parameter.grad is not None for parameter in wrapped.parameters())
+
+
+class Doubling(hw.Module):
+    """Not on the tape."""
+
+    def forward(self, x):
+        return 2 * x
+
+    def backward(self, grad):
+        return 2 * grad
+
+    def propagate_relevance(self, relevance, config=EXACT):
+        return relevance
+
+
+class Named(kit.Part):
+    """Its child has the name of a block's output."""
+
+    def __init__(self, op=None):
+        super().__init__()
+        self.output, self.op = hw.Linear(8, 8, **kit.BLANK), op
+
+    def wire(self, tape, x, **options):
+        x = tape.run("output", self.output, x)
+        return x if self.op is None else tape.apply("context", self.op(), x)
+
+
+class Ruleless(ops.Op):
+    def forward(self, tape, x):
+        self.x = x
+        return x * x
+
+    def gradient(self, walk, grad):
+        return (2 * self.x * grad,)
+
+
+@pytest.fixture
+def plug(monkeypatch):
+    registry = _registry.Registry()
+    registry.load_entry_points()
+    monkeypatch.setattr(_registry, "_registry", registry)
+    return lambda hook: hw.register_plugin(SimpleNamespace(headwise_model_families=hookimpl(hook)))
+
+
+@pytest.fixture
+def built(plug, tmp_path):
+    def build_and_load(parts, **options):
+        def build(config):
+            blocks = [kit.Block(hw.RMSNorm(8), mixer, hw.RMSNorm(8), mlp) for mixer, mlp in parts()]
+            table = {name: name for name in ("embedding", "layers", "norm", "head")}
+            network = kit.Decoder(16, 8, blocks, hw.RMSNorm(8), tied=False)
+            return kit.Plan(network, "language model", table, context_length=32)
+
+        save_file(perturbed(build(None).network).state_dict(), tmp_path / "model.safetensors")
+        edit_json(tmp_path / "config.json", model_type="own")
+        plug(lambda: [kit.Family(model_type="own", architectures=("Own",), build=build)])
+        return load(tmp_path, dtype="float64", **options)
+
+    return build_and_load
+
+
+def test_own_layers_are_explained_inside_a_model(built, device):
+    model = built(
+        lambda: [(mine["Pooling"](8, 2), Named()), (Named(), Doubling()), (mine["Pooling"](8, 4), Named())],
+        device=device,
+    )
+    e = model.explain(IDS)
+    assert (e.layer_relevance.shape, e.head_counts) == ((3, 6), [2, 0, 4])
+    assert relative_error(e.relevance, model.explain(IDS, exact=EXACT).relevance) < 1e-8
+    assert relative_error(e.head_relevance, model.explain(IDS, recompute=True).head_relevance) < 1e-12
+    assert relative_error(model.explain_batch([IDS, SHORT])[1].relevance, model.explain(SHORT).relevance) < 1e-10
+    new = model.generate(IDS, 3).token_ids
+    assert hw.to_numpy(model.logits([IDS + new]))[0, 5:8].argmax(axis=1).tolist() == new
+    assert hw.diff("reference", "torch", model, IDS).ok
+
+
+def test_an_op_with_no_rule_is_named(built):
+    model = built(lambda: [(Named(), Named(Ruleless))])
+    with pytest.raises(hw.UnsupportedRuleError, match="Ruleless has no relevance rule"):
+        model.explain(IDS)
+    assert model.explain(IDS, rules={"*.context": ops.TrueGradient()}).relevance.any()
+
+
+def test_a_layer_that_cannot_hide_pads_is_refused(built):
+    with pytest.raises(hw.ConfigError, match="Doubling must take padding_mask"):
+        built(lambda: [(Doubling(), Named())]).explain_batch([IDS, SHORT])
+
+
+def test_a_hook_that_raises_gives_its_cause(plug, tmp_path):
+    edit_json(tmp_path / "config.json", model_type="own")
+    plug(lambda: 1 / 0)
+    with pytest.raises(CheckpointError, match=r"broken.*ZeroDivisionError"):
+        load(tmp_path)
+
+
+def test_a_family_of_the_first_release_loads_its_own_way(plug, tmp_path):
+    edit_json(tmp_path / "config.json", model_type="own")
+    plug(lambda: [kit.Family(model_type="own", architectures=(), load=lambda checkpoint, _, dtype: dtype)])
+    assert load(tmp_path) == "float32"
+
+
+def test_rules_follow_their_keys_and_expect_checks_the_kind(tmp_path):
+    peer = save_tiny("GPT2", tmp_path).double()
+    model = load(tmp_path, dtype="float64", expect=LanguageModel)
+    x = peer.transformer.wte(torch.tensor([IDS])).detach().requires_grad_()
+    peer(inputs_embeds=x).logits[0, -1, 3].backward()
+    plain = model.explain(IDS, target=3, score="logit", rules={"*": ops.TrueGradient()})
+    assert relative_error(plain.relevance, (x * x.grad).sum(-1)[0].detach()) < 1e-9
+    by_role, by_name = (
+        model.explain(IDS, rules={key: ops.TrueGradient()}).relevance for key in (ops.Role.MLP_UNITS, "*.activation")
+    )
+    assert relative_error(by_role, by_name) == 0 < relative_error(by_role, model.explain(IDS).relevance)
+    with pytest.raises(hw.ConfigError, match=r"applies nowhere.*mlp.activation"):
+        model.explain(IDS, rules={"layers.0.mlp.activation": ops.Gamma()})
+    with pytest.raises(CheckpointError, match="is a LanguageModel, and a TextClassifier was expected"):
+        load(tmp_path, expect=TextClassifier)
