@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from headwise_models._explaining.explanation import Evidence, Explanation
+from headwise_models._errors import PromptError
+from headwise_models._explaining.explanation import Evidence, Explanation, check_same_tokens
 from headwise_models._explaining.scores import Floats
 
 
@@ -37,6 +38,15 @@ class AnswerExplanation(Evidence):
     def matrix(self) -> Floats | None:
         """(A, L): row i is the relevance of each token for the answer's token i, and zero from that token on."""
         return None if self.steps is None else stacked([step.relevance for step in self.steps], len(self.tokens))
+
+    def __sub__(self, other: Self) -> Self:
+        if type(other) is not type(self):
+            return NotImplemented
+        check_same_tokens(*(e.tokens[: e.prompt_length] + e.answer_tokens for e in (self, other)))
+        if self.prompt_length != other.prompt_length:
+            raise PromptError("a - b needs the same answer, but these start at different tokens")
+        steps = self.steps and other.steps and [a - b for a, b in zip(self.steps, other.steps, strict=True)]
+        return replace(Evidence.__sub__(self, replace(other, steps=None)), steps=steps)
 
     def to_dict(self) -> dict[str, Any]:
         # The maps of a step are a corner of the answer's own, so they are written once.

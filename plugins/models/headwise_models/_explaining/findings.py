@@ -11,6 +11,7 @@ from headwise.ops import Role
 from headwise_models._explaining.explanation import Account
 from headwise_models._explaining.scores import Floats, Score
 from headwise_models._explaining.taps import Trace
+from headwise_models._text.tokenizer import Tokens
 
 Columns: TypeAlias = NDArray[np.integer[Any]]
 
@@ -63,7 +64,20 @@ def verdict(score: Score, name: Callable[[int], str]) -> dict[str, Any]:
     """The fields of a result that say what was explained. `name` gives the text of a token or label from its id."""
     ids = {"target": score.target_id, "contrast": score.ask.contrast_id, "prediction": score.prediction_id}
     names = {key: None if index is None else name(index) for key, index in ids.items()}
-    return {"probability": score.probability, **names, **{f"{key}_id": index for key, index in ids.items()}}
+    odds = {"probability": score.probability, "rivals": [(name(index), share) for index, share in score.rivals]}
+    return {**odds, **names, **{f"{key}_id": index for key, index in ids.items()}}
+
+
+def wording(tokens: Tokens) -> dict[str, Any]:
+    """The fields of a result that say what was read."""
+    count = len(tokens.ids)
+    return {
+        "tokens": tokens.texts,
+        "token_ids": tokens.ids,
+        "offsets": np.array(tokens.spans(), np.int64),
+        "is_template": np.array(tokens.is_template or [False] * count),
+        "segments": np.minimum(tokens.segments or tokens.types or [0] * count, 1),
+    }
 
 
 def _cut(weights: Floats | None, row: int, columns: Columns) -> Floats | None:

@@ -1,15 +1,17 @@
 """The result of explaining a picture's label."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headwise.services import PathLike, replacing
-from headwise_models._explaining.explanation import FORMAT_VERSION, Account, _plain
+from headwise_models._explaining.explanation import Account
 from headwise_models._explaining.scores import Floats
 from headwise_models._explaining.showing import views
+from headwise_models._explaining.storing import FORMAT_VERSION, check_stored, plain, rebuilt
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,12 +48,19 @@ class ImageExplanation:
     head_relevance: Floats = field(repr=False)
     head_counts: list[int] = field(repr=False)
     picture: NDArray[np.uint8] = field(repr=False)
+    rivals: list[tuple[str, float]] = field(default_factory=list, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Every field but `picture` as plain Python values, with the version of this format."""
         values = {member.name: getattr(self, member.name) for member in fields(self) if member.name != "picture"}
-        plain = {name: _plain(list(value) if isinstance(value, tuple) else value) for name, value in values.items()}
-        return {"format_version": FORMAT_VERSION} | plain
+        return {"format_version": FORMAT_VERSION} | {name: plain(value) for name, value in values.items()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """Read what `to_dict` gave. That holds no picture, so a white one takes its place."""
+        check_stored(stored)
+        bare = rebuilt(cls, stored, picture=None)
+        return replace(bare, picture=np.broadcast_to(np.uint8(255), (*bare.input_size, 3)))
 
     def save_png(self, path: PathLike) -> None:
         """Draw the picture, and beside it the relevance over the picture, atomically."""

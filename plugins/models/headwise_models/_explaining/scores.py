@@ -14,6 +14,7 @@ from headwise_models._errors import NumericError, PromptError
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 SCORES = ("centered", "logit")
+_RIVALS = 5
 
 
 def finite_on_host(backend: Backend, name: str, array: Array) -> Floats:
@@ -43,6 +44,7 @@ class Score:
     target_id: int
     probability: float
     prediction_id: int
+    rivals: Sequence[tuple[int, float]] = ()  # the likeliest ids but the target's, with their probabilities
 
 
 class Readout:
@@ -77,8 +79,11 @@ class Readout:
         elif kind == "centered":
             direction, value = direction - self._mean_row, value - logits.mean()
         odds = np.exp(logits - logits.max())
-        share = np.exp(-np.logaddexp(0.0, -logits[target_id])) if self._independent else odds[target_id] / odds.sum()
-        return Score(ask, kind, float(value), direction, target_id, float(share), prediction_id)
+        shares = np.exp(-np.logaddexp(0.0, -logits)) if self._independent else odds / odds.sum()
+        leaders = np.argpartition(-logits, min(_RIVALS, len(logits) - 1))[: _RIVALS + 1].tolist()
+        rivals = [(i, float(shares[i])) for i in sorted(leaders, key=lambda i: (-logits[i], i)) if i != target_id]
+        share = float(shares[target_id])
+        return Score(ask, kind, float(value), direction, target_id, share, prediction_id, rivals[:_RIVALS])
 
     def _row(self, index: int) -> Floats:
         backend = self._head.backend

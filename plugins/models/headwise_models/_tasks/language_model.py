@@ -17,6 +17,7 @@ from headwise_models._checkpoints.generation_settings import GenerationSettings
 from headwise_models._errors import PromptError
 from headwise_models._explaining.answer import AnswerExplanation
 from headwise_models._explaining.explanation import Explanation
+from headwise_models._explaining.findings import wording
 from headwise_models._explaining.method import Method, Rules
 from headwise_models._explaining.scores import Ask, finite_on_host
 from headwise_models._family import Plan
@@ -191,24 +192,23 @@ class LanguageModel(TextModel):
         return self._vocabulary.text(target_id, prompt.ids)
 
     def _explain_answer(self, prompt: Tokens, answer: Tokens, per_token: bool, method: Method) -> AnswerExplanation:
-        whole, count = Tokens((prompt.ids + answer.ids)[:-1], (prompt.texts + answer.texts)[:-1]), len(answer.ids)
+        whole, count = prompt.followed_by(answer).first(-1), len(answer.ids)
         asks = [Ask(0, index - count, token) for index, token in enumerate(answer.ids)]
         feed = self._feed([whole], None if method.attention_maps else count)
         found = self._findings(feed, method, *([[ask] for ask in asks] if per_token else [asks]))
         total = reduce(add, found)
         steps = (
-            self._explanation(each, 0, Tokens(whole.ids[:seen], whole.texts[:seen]), np.arange(seen))
+            self._explanation(each, 0, whole.first(seen), np.arange(seen))
             for seen, each in enumerate(found, len(prompt.ids))
         )
         return AnswerExplanation(
             model=self.name,
-            tokens=whole.texts,
-            token_ids=whole.ids,
             prompt_length=len(prompt.ids),
             answer_tokens=answer.texts,
             answer_ids=answer.ids,
             probabilities=np.array([score.probability for score in total.scores]),
             steps=list(steps) if per_token else None,
+            **wording(whole),
             **total.evidence(0, np.arange(len(whole.ids))),
         )
 

@@ -11,7 +11,7 @@ from headwise.services import progress
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._errors import CheckpointError
 from headwise_models._explaining.explanation import Explanation
-from headwise_models._explaining.findings import Columns, Findings, verdict
+from headwise_models._explaining.findings import Columns, Findings, verdict, wording
 from headwise_models._explaining.method import Method
 from headwise_models._explaining.run import explain
 from headwise_models._explaining.scores import Ask, Readout
@@ -96,9 +96,8 @@ class TextModel(Model):
     def _explanation(self, found: Findings, row: int, tokens: Tokens, *columns: Columns) -> Explanation:
         return Explanation(
             model=self.name,
-            tokens=tokens.texts,
-            token_ids=tokens.ids,
             target_kind=self._readout.noun,
+            **wording(tokens),
             **verdict(found.scores[row], lambda index: self._name_of(index, tokens)),
             **found.evidence(row, *columns),
         )

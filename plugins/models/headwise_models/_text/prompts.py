@@ -1,6 +1,7 @@
 """Checks prompts and targets, and turns them into token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, to_numpy
-from headwise_models._errors import PromptError
+from headwise_models._errors import CheckpointError, PromptError
+from headwise_models._text.authorship import with_authorship
 from headwise_models._text.chat import ChatTemplate, Messages, TemplateArgs
 from headwise_models._text.segments import Segments
 from headwise_models._text.tokenizer import Tokenizer, Tokens
@@ -96,13 +98,23 @@ class Vocabulary:
         if not token.startswith(" "):
             spaced = "one token" if len(self._within_text(name, " " + token).ids) == 1 else "split too"
             hint = f"a word inside a sentence has a leading space: {' ' + token!r} is {spaced}"
+        if name == "target" and self.chat_template is not None:  # only a model that generates has one
+            hint += "; or explain them all with explain_answer, which is --answer on the command line"
         raise PromptError(f"{name} {token!r} is {len(ids)} tokens, {texts} with ids {ids}, not one; {hint}")
 
     def _conversation(self, messages: Messages, template_args: TemplateArgs) -> Tokens:
-        if self.chat_template is None:
+        if (template := self.chat_template) is None:
             raise PromptError("only a language model takes a conversation; give a plain text")
-        text = self.chat_template.render(messages, self.context_length * _MOST_CHARACTERS_PER_TOKEN, template_args)
-        return self._text(text, False)._replace(is_chat=True)  # the template writes the special tokens itself
+        most = self.context_length * _MOST_CHARACTERS_PER_TOKEN
+        tokens = self._text(template.render(messages, most, template_args), False)  # it writes the special tokens
+
+        def render(contents: list[str]) -> str:
+            turns = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
+            with suppress(PromptError, CheckpointError):  # a template may insist on certain messages
+                return template.render(turns, most, template_args)
+            return ""
+
+        return with_authorship(tokens._replace(is_chat=True), [message["content"] for message in messages], render)
 
     def _text(self, text: str, special_tokens: bool) -> Tokens:
         self._short_enough("the prompt", text)

@@ -19,17 +19,42 @@ class Tokens(NamedTuple):
     Attributes:
         types: each token's segment, where the model tells segments apart.
         is_chat: whether a chat template wrote them.
+        is_template: true for each token that the user did not write. By default there is none.
+        segments: for two texts, which one each token belongs to. By default `types` tell.
+        offsets: see `spans`. Only texts that are not the user's own characters, end to end, need them.
     """
 
     ids: list[int]
     texts: list[str]
     types: list[int] | None = None
     is_chat: bool = False
+    is_template: list[bool] | None = None
+    segments: list[int] | None = None
+    offsets: list[tuple[int, int]] | None = None
 
     def only(self, kept: Collection[Any]) -> "Tokens":
         """The tokens at which `kept` is true."""
-        types = None if self.types is None else list(compress(self.types, kept))
-        return Tokens(list(compress(self.ids, kept)), list(compress(self.texts, kept)), types, self.is_chat)
+        return Tokens._make(list(compress(each, kept)) if isinstance(each, list) else each for each in self)
+
+    def first(self, count: int) -> "Tokens":
+        return Tokens._make(each[:count] if isinstance(each, list) else each for each in self)
+
+    def followed_by(self, answer: "Tokens") -> "Tokens":
+        """An answer's characters are counted on from the prompt's."""
+        spans, flags = self.spans(), [part.is_template or [False] * len(part.ids) for part in (self, answer)]
+        spans = spans + [(spans[-1][1] + start, spans[-1][1] + end) for start, end in answer.spans()]
+        return Tokens(self.ids + answer.ids, self.texts + answer.texts, is_template=flags[0] + flags[1], offsets=spans)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Each token's characters in the text that it came from. A template's token has none: it starts at its end."""
+        if self.offsets is not None:
+            return self.offsets
+        spans, done = [], dict[int, int]()
+        for index, text in enumerate(self.texts):
+            start = done.get(segment := self.segments[index] if self.segments else 0, 0)
+            done[segment] = start + (0 if self.is_template and self.is_template[index] else len(text))
+            spans.append((start, done[segment]))
+        return spans
 
 
 class Tokenizer:
@@ -117,7 +142,7 @@ class Tokenizer:
                 done = max(done, end)
         if last is not None:
             texts[last] += text[done:]
-        return Tokens(ids, texts)
+        return Tokens(ids, texts, is_template=[sequence is None for sequence in encoding.sequence_ids])
 
     def _texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
         """The texts of ids that did not come from a text."""
