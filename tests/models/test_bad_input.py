@@ -118,8 +118,8 @@ def test_a_clone_made_without_git_lfs(folder, name):
 
 
 def test_an_adapter_alone(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    assert_refused("only an adapter", "explain", tmp_path, "hi")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_refused("no adapter_model.safetensors", "explain", tmp_path, "hi")
 
 
 def test_missing_files(folder):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.source import Source
-from headwise_models._checkpoints.tensor_file import TensorFile, copy_floats
+from headwise_models._checkpoints.tensor_file import TensorFile, Tensors, copy_floats
 from headwise_models._errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"
@@ -21,7 +21,7 @@ class Checkpoint:
     """What a `Family` loads: `config` (the values of config.json), `tensor_names`, `tensor(name)`, `shape(name)`."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source, self._name = source, source.name
         self._values = source.json("config.json") or {}
         self._config = Config(self._values)
 
@@ -41,18 +41,23 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shard(name).shape(name)
 
+    def _set(self, **values: Any) -> None:
+        """Change the config, before a family reads it."""
+        self._values = self._values | values
+        self._config = Config(self._values)
+
     def _stored(self, name: str) -> NDArray[Any]:
         return self._shard(name).stored(name)
 
-    def _shard(self, name: str) -> TensorFile:
+    def _shard(self, name: str) -> Tensors:
         if name not in self._shards:
             raise CheckpointError(f"the tensor {name} is missing")
         return self._shards[name]
 
     @cached_property
-    def _shards(self) -> dict[str, TensorFile]:
-        """The file that holds each tensor."""
-        shards: dict[str, TensorFile] = {}
+    def _shards(self) -> dict[str, Tensors]:
+        """What holds each tensor."""
+        shards: dict[str, Tensors] = {}
         for file_name in self._weight_files():
             if (path := self._source.file(file_name)) is None:
                 raise CheckpointError(f"the file {file_name} is missing, although {_INDEX} lists it")

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,11 @@ from headwise_models._errors import CheckpointError, ModelNotFoundError
 _LFS_POINTER = b"version https://git-lfs."
 _BUSY = {408, 429, 500, 502, 503, 504}  # the answers after which the hub's client tries again
 _QUICK_FAILURE = 2.0  # seconds
+ADAPTER_CONFIG = "adapter_config.json"
+# What reads a model's input. These files belong together, so they all come from one place.
+_READER_FILES = re.compile(
+    r"tokenizer.*|vocab\..*|merges\.txt|(special_tokens_map|added_tokens|(pre)?processor_config)\.json|.*\.jinja"
+)
 
 
 class Source:
@@ -21,9 +28,14 @@ class Source:
     Attributes:
         hub_fault: why the hub could not be asked for a file that the cache lacks. The cache is then all that there is.
         unasked: the names of those files.
+        mark: the first of `marks` that it has. It must have one.
+        reader: where the tokenizer's files are, if not here.
+        is_whole: whether its files hold the very weights that are loaded.
     """
 
-    def __init__(self, model: PathLike, revision: str | None = None) -> None:
+    def __init__(self, model: PathLike, revision: str | None = None, marks: Sequence[str] = ("config.json",)) -> None:
+        self.reader: Source | None = None
+        self.is_whole = True
         self.name, self._revision = os.fspath(model), revision
         self.hub_fault: str | None = None
         self.unasked: set[str] = set()
@@ -33,17 +45,35 @@ class Source:
         self._folder = path if self.name and os.path.isdir(path) else None
         if self._folder is None and os.path.isfile(path):
             raise ModelNotFoundError(f"{self.name} is a file; give the folder that holds config.json and the weights")
-        config = self.file("config.json")
-        if config is None and self._folder is not None and self.has_file("adapter_config.json"):
-            raise CheckpointError(f"{self.name} holds only an adapter, such as LoRA; merge it into its base model")
-        if config is None:
-            raise ModelNotFoundError(f"{self.name} has no config.json, so it is not a checkpoint")
-        self.folder = config.parent
+        self.folder = self._find_mark(marks).parent
         if self._folder is None:
             self._revision = self.folder.name  # the cache names each snapshot after its commit
 
+    def _find_mark(self, marks: Sequence[str]) -> Path:
+        faults = []
+        for mark in sorted(marks, key=lambda name: not self._is_cached(name)):
+            self.mark = mark
+            try:
+                if (path := self.file(mark)) is not None:
+                    return path
+            except ModelNotFoundError as error:
+                faults.append(error)
+                if not _means_absent(error):
+                    break
+        raise faults[0] if faults else ModelNotFoundError(f"{self.name} has no {marks[0]}, so it is not a checkpoint")
+
+    def _is_cached(self, name: str) -> bool:
+        if self._folder is None:
+            from huggingface_hub import errors, try_to_load_from_cache
+
+            with suppress(errors.HFValidationError):
+                return isinstance(try_to_load_from_cache(self.name, name, revision=self._revision), str)
+        return False
+
     def file(self, name: str) -> Path | None:
         """The local path of a file, or None if the checkpoint has no such file."""
+        if self.reader is not None and _READER_FILES.fullmatch(name):
+            return self.reader.file(name)
         path = self._download(name) if self._folder is None else self._folder / name
         if path is None or not os.path.isfile(path):
             return None
@@ -69,7 +99,9 @@ class Source:
 
     def fetch_for_later(self, name: str) -> None:
         """If this checkpoint is being downloaded, get a file that only some calls read, so that they work offline."""
-        if self._has_downloaded:
+        if self.reader is not None and _READER_FILES.fullmatch(name):
+            self.reader.fetch_for_later(name)
+        elif self._has_downloaded:
             with suppress(ModelNotFoundError):  # the call that needs the file asks again
                 self._download(name)
 
@@ -106,7 +138,7 @@ class Source:
                 f"{self.name} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN"
             ) from error
         except Exception as error:  # the hub's client raises its HTTP library's errors too, and changes that library
-            if name != "config.json" and _means_absent(error):
+            if name != self.mark and _means_absent(error):
                 self._absent.add(name)
                 return None
             raise ModelNotFoundError(
@@ -126,7 +158,7 @@ class Source:
                     has_answered = self._probe(name)
                 path = Path(hf_hub_download(self.name, name, revision=self._revision))
             except Exception as error:
-                if has_answered or name == "config.json" or _means_absent(error):
+                if has_answered or name == self.mark or _means_absent(error):
                     raise
                 self.hub_fault = _cause(error)
             else:
@@ -147,7 +179,7 @@ class Source:
                 return False
             if again and not _statuses(error) and time.monotonic() - start < _QUICK_FAILURE:  # a dropped connection
                 return self._probe(name, again=False)
-            if not _means_absent(error) or name == "config.json":
+            if not _means_absent(error) or name == self.mark:
                 raise
         return True
 

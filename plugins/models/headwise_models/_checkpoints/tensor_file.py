@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,12 @@ from headwise_models._errors import CheckpointError
 
 # NumPy has no bfloat16, and importing ml_dtypes takes longer than reading a small model. So it is read as its bits.
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class Tensors(Protocol):
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def stored(self, name: str) -> NDArray[Any]: ...
 
 
 class TensorFile:
@@ -37,6 +43,11 @@ class TensorFile:
         if 0 in shape:
             return np.empty(shape, _FLOATS[dtype])
         return np.asarray(np.memmap(self._path, _FLOATS[dtype], "r", start, shape))
+
+
+def widened(stored: NDArray[Any]) -> NDArray[Any]:
+    """A copy, in at least float32."""
+    return copy_floats(stored, np.empty(stored.shape, np.float64 if stored.dtype == np.float64 else np.float32))
 
 
 def copy_floats(stored: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from headwise import ConfigError
+from headwise import ConfigError, Module
 from headwise.ops import Rule
 from headwise_models._checkpoints.source import Source
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
@@ -70,6 +70,8 @@ class RowExplainer:
             settings["rules"] = list(settings["rules"].items())
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
         self.run = {"checkpoint": _digest(model._source, chats, self._answers), "options": settings}
+        if not model._source.is_whole:  # an adapter, or a model in memory
+            self.run["checkpoint"] = _with_weights(self.run["checkpoint"], model._network)
         if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
             stated = json.dumps(model.tokenizer._settings, sort_keys=True)
             self.run["tokenizer"] = hashlib.sha256(stated.encode()).hexdigest()[:32]
@@ -120,6 +122,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return vars(value) if dataclasses.is_dataclass(value) else value.tolist()
+
+
+def _with_weights(files: str, network: Module) -> str:
+    digest = hashlib.sha256(files.encode())
+    for parameter in network.parameters():
+        digest.update(network.backend.to_numpy(network.backend.widen(parameter.data)).tobytes())
+    return digest.hexdigest()[:32]
 
 
 def _digest(source: Source, chats: bool, answers: bool) -> str:

@@ -1,16 +1,22 @@
-"""From a hub name or a folder to a model."""
+"""From a hub name, a folder or an object in memory to a model."""
 
+import re
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
 from headwise import Backend, ConfigError, FormatError, get_backend
 from headwise.checks import float_dtype, one_of
-from headwise.services import Device, PathLike, collect
+from headwise.services import Device, collect
+from headwise_models._checkpoints.adapter import Adapted
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.filling import fill
+from headwise_models._checkpoints.opening import open_checkpoint
 from headwise_models._checkpoints.source import Source
+from headwise_models._checkpoints.table import places, transposed_modules
 from headwise_models._errors import CheckpointError
-from headwise_models._family import Family
+from headwise_models._family import Family, Plan
+from headwise_models._networks.blocks import blank
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.text_classifier import TextClassifier
@@ -25,35 +31,57 @@ _TASKS: dict[str, type[AnyModel]] = {
 
 
 @overload
-def load(model: PathLike, *, device: Device = ..., dtype: str = ..., revision: str | None = ...) -> AnyModel: ...
+def load(
+    model: object,
+    *,
+    device: Device = ...,
+    dtype: str = ...,
+    revision: str | None = ...,
+    tokenizer: object = ...,
+    base: object = ...,
+) -> AnyModel: ...
 @overload
 def load(
-    model: PathLike, *, device: Device = ..., dtype: str = ..., revision: str | None = ..., expect: type[_M]
+    model: object,
+    *,
+    device: Device = ...,
+    dtype: str = ...,
+    revision: str | None = ...,
+    tokenizer: object = ...,
+    base: object = ...,
+    expect: type[_M],
 ) -> _M: ...
 def load(
-    model: PathLike,
+    model: object,
     *,
     device: Device = None,
     dtype: str = "float32",
     revision: str | None = None,
+    tokenizer: object = None,
+    base: object = None,
     expect: type[Any] = object,
 ) -> Any:
-    """Load a safetensors checkpoint with its tokenizer, from a folder or the Hugging Face hub.
+    """Load a model with its tokenizer. What it can do follows from its architecture.
 
-    A hub model that is in the local cache is taken from there without asking the network. `revision` picks a branch,
-    tag or commit. `expect` is the class that the model must be, such as `LanguageModel`, and so its static type.
+    Args:
+        model: a hub name or a folder, with a safetensors checkpoint or a LoRA adapter; or a transformers model, whose
+            weights are copied. A hub model that is in the local cache is taken from there without asking the network.
+        revision: a branch, tag or commit on the hub.
+        tokenizer: in place of the model's own: a hub name, a folder, or a transformers tokenizer or image processor.
+        base: what an adapter is merged into, in place of the base that it names. It is given as `model` is.
+        expect: the class that the model must be, such as `LanguageModel`, and so its static type.
     """
     backend = get_backend(device)
     dtype = float_dtype(dtype, backend)
-    source = Source(model, revision)
-    checkpoint = Checkpoint(source)
+    checkpoint = open_checkpoint(model, revision, base, tokenizer)
+    source, name = checkpoint._source, checkpoint._name
     try:
-        loaded = _build(_family(checkpoint), checkpoint, backend, dtype)
+        loaded = _build(checkpoint, backend, dtype)
     except (ConfigError, FormatError) as error:
         note = f" ({_cache_only(source)})" if source.hub_fault else ""
-        raise CheckpointError(f"cannot load {source.name}: {error}{note}") from error
+        raise CheckpointError(f"cannot load {name}: {error}{note}") from error
     if not isinstance(loaded, expect):
-        raise CheckpointError(f"{source.name} is a {type(loaded).__name__}, and a {expect.__name__} was expected")
+        raise CheckpointError(f"{name} is a {type(loaded).__name__}, and a {expect.__name__} was expected")
     if source.hub_fault:
         from huggingface_hub import constants
 
@@ -62,27 +90,62 @@ def load(
     return loaded
 
 
-def _build(family: Family, checkpoint: Checkpoint, backend: Backend, dtype: str) -> Any:
+def _build(checkpoint: Checkpoint, backend: Backend, dtype: str) -> Any:
+    families, problems = collect("headwise_model_families", Family)
+    has_new_head = isinstance(checkpoint, Adapted) and _take_adapters_task(checkpoint, families)
+    family = _family(checkpoint, families, problems)
     if family.build is None:
+        if isinstance(checkpoint, Adapted):
+            raise CheckpointError(f"the family {family.model_type!r} has no table of tensors, which an adapter needs")
         return family.load and family.load(checkpoint, backend, dtype)
     checkpoint._config._refuse_quantised()  # before building thousands of experts
     plan = family.build(checkpoint._config)
     task = _TASKS[one_of("the plan's task", plan.task, _TASKS)]
     checkpoint._config._check_all_read()
     unused = plan.unused if isinstance(plan.unused, str) else plan.unused(checkpoint)
+    if isinstance(checkpoint, Adapted):
+        _merge(checkpoint, plan)
+        if has_new_head:  # the base's own head is left over
+            unused = "|".join([unused, *(re.escape(n) for n in checkpoint.untouched if not re.search(r"\.\d+\.", n))])
     fill(checkpoint, plan.network, plan.tensors, plan.prefixes, unused, backend, dtype)
     return task(checkpoint, plan)
+
+
+def _take_adapters_task(checkpoint: Adapted, families: Sequence[Family]) -> bool:
+    """An adapter may have been trained with another head than its base was saved with. Return whether it was."""
+    endings, named = checkpoint.settings.architecture_endings, _architectures(checkpoint)
+    if not endings or any(str(name).endswith(endings) for name in named):
+        return False
+    kin = (
+        name
+        for each in families
+        if each.model_type == checkpoint.config.get("model_type")
+        for name in each.architectures
+    )
+    checkpoint._set(architectures=[next((name for name in kin if name.endswith(endings)), f"...{endings[0]}")])
+    return True
+
+
+def _merge(checkpoint: Adapted, plan: Plan) -> None:
+    network = plan.network
+    if (table := getattr(network, "embedding", None)) is not None and network.head.weight is table:
+        shape = table.data.shape
+        if checkpoint.untie([places(plan.tensors, name, shape)[0].tensor for name in ("embedding", "head.weight")]):
+            network.head.weight = blank(*shape)
+    checkpoint.merge(transposed_modules(plan.tensors))
 
 
 def _cache_only(source: Source) -> str:
     return f"only the files in the cache were read, since asking the hub for others failed: {source.hub_fault}"
 
 
-def _family(checkpoint: Checkpoint) -> Family:
-    families: list[Family]
-    families, problems = collect("headwise_model_families", Family)
-    model_type, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures") or []
-    named = named if isinstance(named, list) else [named]
+def _architectures(checkpoint: Checkpoint) -> list[Any]:
+    named = checkpoint.config.get("architectures") or []
+    return named if isinstance(named, list) else [named]
+
+
+def _family(checkpoint: Checkpoint, families: Sequence[Family], problems: Sequence[str]) -> Family:
+    model_type, named = checkpoint.config.get("model_type"), _architectures(checkpoint)
     for family in families:
         if family.model_type == model_type and all(name in family.architectures for name in named):
             return family

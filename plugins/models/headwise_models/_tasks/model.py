@@ -25,7 +25,7 @@ from headwise_models._text.tokenizer import Tokenizer, Tokens
 class Model:
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._source, self._network, self._readout = checkpoint._source, plan.network, Readout(plan.network.head)
-        self.name, self.config, self._plan = self._source.name, dict(checkpoint.config), plan
+        self.name, self.config, self._plan = checkpoint._name, dict(checkpoint.config), plan
 
     @property
     def device(self) -> str:

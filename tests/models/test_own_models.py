@@ -1,0 +1,163 @@
+"""A transformers model in memory and a LoRA adapter, against transformers and PEFT."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+
+import headwise as hw
+from headwise_models import CheckpointError, ModelNotFoundError, explain_dataset, load
+from support import relative_error
+from tiny_models import edit_json, save_tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+IDS = torch.arange(40, 52)[None]
+CLOSE = 2e-5  # float32 on both sides
+
+
+def agrees(model, peer):
+    return relative_error(model.logits(IDS), peer(IDS).logits.detach()) < CLOSE
+
+
+def trained(folder, family="Llama", base=None, **options):
+    """Save a base and an adapter that changes it, and return PEFT's model."""
+    save_tiny(family, folder / "base", **(base or {}))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 3} | options))
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder / "adapter")
+    return model.eval()
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_a_model_in_memory_is_copied(tmp_path, family):
+    peer = save_tiny(family, tmp_path)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"))
+    tokenizer.chat_template = "{{ messages[0].content }}!"
+    peer.generation_config.repetition_penalty = 5.0
+    model, ids = load(peer, tokenizer=tokenizer), tokenizer("Hello", return_tensors="pt").input_ids
+    assert agrees(model, peer)
+    assert "".join(model.explain("Hi", chat=True).tokens) == "Hi!"
+    assert model.generate("Hello", 6).token_ids == peer.generate(ids, max_new_tokens=6)[0, 5:].tolist()
+    before = model.logits(IDS)
+    peer.get_input_embeddings().weight.data.mul_(2)
+    assert relative_error(model.logits(IDS), before) == 0
+    assert load(peer, tokenizer=tmp_path).tokenizer.encode("Hello") == ids[0].tolist()
+    peer.bfloat16().save_pretrained(tmp_path)
+    assert relative_error(load(peer).logits(IDS), load(tmp_path).logits(IDS)) == 0
+
+
+def test_what_a_model_in_memory_cannot_pass_on(tmp_path):
+    peer = save_tiny("Llama", tmp_path)
+    with peer.lm_head.register_forward_hook(lambda *_: None), pytest.warns(UserWarning, match="lm_head has a hook"):
+        load(peer)
+    for options, message in [
+        ({"revision": "v1"}, "revision"),
+        ({"base": peer}, "base goes"),
+        ({"tokenizer": 3}, "int"),
+    ]:
+        with pytest.raises(hw.ConfigError, match=message):
+            load(peer, **options)
+    with pytest.raises(hw.ConfigError, match="got a Linear"):
+        load(peer.lm_head)
+    with pytest.raises(CheckpointError, match="meta device"):
+        load(peer.to("meta"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Llama", {"target_modules": "all-linear", "lora_alpha": 5, "use_rslora": True}),
+        ("Llama", {"rank_pattern": {"0.self_attn.q_proj": 2}, "alpha_pattern": {"v_proj": 1}}),
+        ("Llama", {"layers_to_transform": [1], "modules_to_save": ["norm"], "use_dora": True}),
+        ("Llama", {"target_modules": ["embed_tokens"], "base": {"tie_word_embeddings": True}}),
+        ("Llama", {"modules_to_save": ["lm_head"], "base": {"tie_word_embeddings": True}}),
+        ("Qwen2", {"lora_bias": True, "bias": "all"}),
+        ("GPT2", {"target_modules": ["c_attn", "c_proj", "lm_head"], "task_type": None}),
+        ("GPT2", {"target_modules": ["c_proj"], "use_dora": True}),
+    ],
+)
+def test_an_adapter_equals_pefts(tmp_path, family, options):
+    peer = trained(tmp_path, family, **options)
+    assert not agrees(load(tmp_path / "base"), peer)
+    assert agrees(load(tmp_path / "adapter"), peer)
+    assert agrees(load(peer), peer)
+
+
+def test_the_base_may_be_given_bare_or_lie_beside_the_adapter(tmp_path):
+    peer = trained(tmp_path, "GPT2")
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(ModelNotFoundError, match="base="):
+        load(tmp_path / "adapter")
+    bare = transformers.AutoModel.from_pretrained(moved)
+    assert agrees(load(tmp_path / "adapter", base=bare), peer)
+    assert load(tmp_path / "adapter", base=moved).name == str(tmp_path / "adapter")
+    shutil.copytree(moved, tmp_path / "adapter", dirs_exist_ok=True)
+    assert agrees(load(tmp_path / "adapter"), peer)
+    with peer.disable_adapter(), pytest.raises(CheckpointError, match="neither merged nor disabled"):
+        load(peer)
+    merged = peer.merge_and_unload()
+    assert agrees(load(merged), merged)
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    trained(folder := tmp_path_factory.mktemp("lora"))
+    return folder / "adapter"
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("GPT2", {}),
+        ("Llama", {"hidden_size": 36}),
+        ("Llama", {"num_hidden_layers": 1}),
+        ("Llama", {"num_hidden_layers": 3}),
+    ],
+)
+def test_an_adapter_for_another_base_is_refused(adapter, tmp_path, family, options):
+    save_tiny(family, tmp_path, **options)
+    with pytest.raises(CheckpointError, match="for another base"):
+        load(adapter, base=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("peft_type", "IA3"),
+        ("init_lora_weights", "pissa"),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("alora_invocation_tokens", [5]),
+        ("trainable_token_indices", [0]),
+        ("a_later_option", True),
+        ("task_type", "DANCING"),
+        ("lora_alpha", "high"),
+        ("rank_pattern", {"(": 2}),
+    ],
+)
+def test_an_option_that_is_not_followed_is_refused_by_name(adapter, tmp_path, key, value):
+    shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "adapter_config.json", **{key: value})
+    with pytest.raises(CheckpointError, match=key):
+        load(tmp_path)
+
+
+def test_results_tell_an_adapter_from_its_base(adapter, tmp_path):
+    (tmp_path / "in.txt").write_text("Hello\n")
+    explain_dataset(load(adapter.parent / "base"), tmp_path / "in.txt", tmp_path / "base.jsonl")
+    explain_dataset(load(adapter), tmp_path / "in.txt", tmp_path / "tuned.jsonl")
+    runs = [json.loads((tmp_path / name).read_text())["run"] for name in ("base.jsonl", "tuned.jsonl")]
+    assert runs[0]["checkpoint"] != runs[1]["checkpoint"]
+
+
+def test_an_adapter_loads_without_transformers(adapter):
+    code = "import sys, headwise_models; headwise_models.load(sys.argv[1], device='reference'); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code, adapter], capture_output=True, text=True, check=True).stdout
+    assert not {"transformers", "peft", "torch"} & set(loaded.split())
