@@ -1,14 +1,18 @@
 """Checks of arguments. Each names the argument, what came and what was expected."""
 
 import math
+import secrets
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
+from typing import TypeAlias
 
 import numpy as np
 
 from headwise._errors import ConfigError, DeviceError, DTypeError, ShapeError
-from headwise.backend import Array, Backend
+from headwise.backend import Array, Backend, Visibility
+
+Window: TypeAlias = int | tuple[int | None, int | None] | None
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
@@ -51,12 +55,44 @@ def divides(name: str, value: int, whole_name: str, whole: int) -> int:
     return whole // value
 
 
-def causal_window(window: object, causal: bool) -> int | None:
+def attention_window(window: object, causal: bool) -> Window:
+    """A count of keys up to the query's own, or a pair: the counts to its left and right, where None is no limit."""
     if window is None:
         return None
+    if isinstance(window, tuple | list):
+        if len(window) != 2:
+            raise ConfigError(f"window must be a count or a pair (left, right), got {window!r}")
+        left, right = (None if side is None else whole_number("each side of window", side, 0) for side in window)
+        return left, right
     if not causal:
-        raise ConfigError(f"window={window!r} needs causal=True")
+        raise ConfigError(f"window={window!r} needs causal=True; a two-sided window is a pair (left, right)")
     return whole_number("window", window)
+
+
+def window_band(window: Window, causal: bool) -> Visibility:
+    """What `causal` and a checked window show, in the oldest terms that can say it, which most kernels cover."""
+    if not isinstance(window, tuple):
+        return Visibility(bool(causal), window)
+    left, right = window
+    causal = bool(causal) or right == 0
+    return Visibility(causal, None if left is None else left + 1, ahead=None if causal else right)
+
+
+def dropout_rate(rate: object) -> float:
+    number = finite_number("dropout", rate)
+    if not 0 <= number < 1:
+        raise ConfigError(f"dropout must be at least 0 and below 1, got {rate!r}")
+    return number
+
+
+def dropout_seed(seed: object, backend: Backend) -> int:
+    """`seed`, or for None one from the library's own generator, or else a fresh one."""
+    if seed is None:
+        drawn = backend.draw_seed()
+        return secrets.randbits(64) if drawn is None else drawn % (1 << 64)
+    if (number := whole_number("seed", seed, 0)) >> 64:
+        raise ConfigError(f"seed must be below 2^64, got {seed!r}")
+    return number
 
 
 def dtype_name(dtype: object) -> str:

@@ -137,6 +137,7 @@ class Tape:
         self._slots = 0
         self._parameters: dict[Parameter, Value] = {}
         self._deferred: list[Callable[[], None]] = []
+        self._draws: list[int] = []
 
     # The forward side, for a module's `wire`
 
@@ -218,6 +219,13 @@ class Tape:
     def defer(self, change: Callable[[], None]) -> None:
         """Hold back a change of state until `commit`, so that a call which fails half way changes nothing."""
         self._deferred.append(change)
+
+    def draw(self, seed: Callable[[], int]) -> int:
+        """`seed()`, a random number. A block's second run gets the numbers of its first."""
+        if self.replaying:
+            return self._draws.pop(0)
+        self._draws.append(seed())
+        return self._draws[-1]
 
     # For whoever runs a tape
 
@@ -335,11 +343,13 @@ class _RecomputeOp(Op):
 
     def forward(self, tape: Tape, *arrays: Array) -> Array:
         self.keep, self.observers = tape._keep, tape.observers
-        return self._run(Tape(tape.backend, Keep.NOTHING, self.observers))[0].data
+        first = Tape(tape.backend, Keep.NOTHING, self.observers)
+        self.draws = first._draws
+        return self._run(first)[0].data
 
     def gradient(self, walk: Walk, signal: Array) -> Signals:
         tape = Tape(walk.backend, self.keep, self.observers)
-        tape.replaying = True
+        tape.replaying, tape._draws = True, list(self.draws)
         result, sources = self._run(tape)
         return tuple(tape.reverse(walk.kind, [(result, signal)], sources, walk.config).signals)
 

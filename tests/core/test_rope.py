@@ -7,6 +7,8 @@ import headwise as hw
 from support import on
 
 YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 4096}
+DYNAMIC = {"rope_type": "dynamic", "factor": 3.0, "original_max_position_embeddings": 6}
+LONG = DYNAMIC | {"rope_type": "longrope", "short_factor": [1, 1.1, 1.2, 1.3], "long_factor": [1.5, 2, 4, 8]}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,11 @@ def test_scores_depend_on_distance_alone(shift, layout):
 @pytest.mark.parametrize(
     ("scaling", "message"),
     [
-        ({"type": "dynamic", "factor": 2}, "'dynamic'"),
+        ({"type": "spiral", "factor": 2}, "'spiral'"),
+        ({"type": "dynamic", "factor": 2}, "original_max_position_embeddings"),
+        (LONG | {"factor": None}, "attention_factor, or factor"),
+        (LONG | {"long_factor": 2}, "long_factor must be a list"),
+        (LONG | {"short_factor": [1, 0, 1, 1]}, "each short_factor must be positive"),
         ({"factor": 2}, "rope_type"),
         ({"type": "llama3", "factor": 2}, "low_freq_factor"),
         (YARN | {"rope_type": "linear"}, "two types"),
@@ -76,3 +82,45 @@ def test_a_changed_theta_counts_at_the_same_positions():
     rope(x)
     rope.theta = 2.0
     assert np.array_equal(rope(x), hw.RoPE(2.0)(x))
+
+
+@pytest.mark.parametrize("scaling", [DYNAMIC, LONG, LONG | {"attention_factor": 1.2}])
+@pytest.mark.parametrize("length", [6, 7, 40])
+def test_scalings_that_follow_the_length_are_those_of_transformers(scaling, length, rng):
+    import torch
+    from transformers.models.llama import modeling_llama as llama
+
+    theirs = {key: value for key, value in scaling.items() if scaling is not DYNAMIC or "original" not in key}
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "max_position_embeddings": 6 if scaling is DYNAMIC else 18}
+    config = llama.LlamaConfig(**sizes, rope_parameters=theirs | {"rope_theta": 50.0})
+    x = torch.from_numpy(rng.normal(size=(1, 1, length, 8))).float()
+    expected, _ = llama.apply_rotary_pos_emb(x, x, *llama.LlamaRotaryEmbedding(config)(x, torch.arange(length)[None]))
+    np.testing.assert_allclose(hw.RoPE(50.0, layout="half", scaling=scaling)(x.numpy()), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("scaling", [DYNAMIC, LONG])
+def test_each_row_follows_its_own_length_and_a_cache_stops_where_it_would_be_wrong(scaling, rng):
+    x, real = rng.normal(size=(2, 9, 8)).astype(np.float32), np.arange(9) >= np.array([[0], [4]])
+    rope = hw.RoPE(scaling=scaling)
+    for kind, sizes, options in ((hw.MultiHeadAttention, (8, 1), {}), (hw.MLA, (8, 4, 1), {"rope_dim": 8})):
+        layer = kind(*sizes, causal=True, rope=rope, seed=0, **options)
+        padded = layer(x, padding_mask=real)
+        np.testing.assert_allclose(padded[0], layer(x[:1])[0], atol=1e-5)
+        np.testing.assert_allclose(padded[1, 4:], layer(x[1:, 4:])[0], atol=1e-5)
+        short, long = layer.new_cache(), layer.new_cache()
+        layer(x[:, :5], cache=short)
+        np.testing.assert_allclose(layer(x[:, 5:6], cache=short), layer(x[:, :6])[:, 5:], atol=1e-5)
+        with pytest.raises(hw.StateError, match=f"{scaling['rope_type']} RoPE scaling changes .* past 6 tokens"):
+            layer(x[:, 6:7], cache=short)
+        assert short.offset == 6
+        np.testing.assert_allclose(layer(x[:, :8], cache=long), layer(x[:, :8]), atol=1e-5)
+        if scaling is LONG:
+            np.testing.assert_allclose(layer(x[:, 8:], cache=long), layer(x)[:, 8:], atol=1e-5)
+        else:
+            with pytest.raises(hw.StateError, match="dynamic"):
+                layer(x[:, 8:], cache=long)
+
+
+def test_longrope_needs_a_factor_for_each_pair():
+    with pytest.raises(hw.ConfigError, match="short_factor must have a number for each of RoPE's 2 pairs, got 4"):
+        hw.MultiHeadAttention(8, 2, rope=hw.RoPE(scaling=LONG))

@@ -123,7 +123,7 @@ class MLA(SoftmaxLayer):
         q = split_heads(tape, q, self.num_heads)  # (N, H, Lq, head_dim + rope_dim)
         entries = self._through(tape, x, "kv_down_proj", "kv_norm")  # (N, L, d_latent)
         if self.rope is not None:
-            positions, turned = span.positions, narrow(tape, q, 3, self.head_dim, q.shape[3])
+            positions, turned = span.positions_for(self.rope), narrow(tape, q, 3, self.head_dim, q.shape[3])
             turned = tape.run("rope_q", self.rope, turned, positions=positions[..., -span.queries :])
             q = concat(tape, 3, narrow(tape, q, 3, 0, self.head_dim), turned)
             rotary_key = tape.run("rope_k", self.rope, self._through(tape, x, "k_rope_proj"), positions=positions)

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import divides, has_shape, score_mask, switches, whole_number
+from headwise._checks import Window, divides, has_shape, score_mask, switches, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, StateError
 from headwise._modules.cache import Cache, TokenCache
 from headwise._modules.module import Module
 from headwise._modules.padding import Padding, padded_visibility, token_positions
+from headwise._modules.rope import RoPE
 from headwise._op_type import OpType
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where
 from headwise._stages import Role
 from headwise._tape import Tape, Value
 from headwise.backend import Array, Visibility
+
+_CACHE_NEEDS = "causal=True, or memory_dim for cross-attention: otherwise earlier tokens depend on later ones"
 
 
 def head_sizes(d_model: int, num_heads: int, num_kv_heads: int | None, head_dim: int | None) -> tuple[int, int, int]:
@@ -62,6 +65,18 @@ class Span:
         """(L,) or (N, L). Pads are not counted."""
         return token_positions(self.length, self.padding, 0 if self.cache is None else self.cache._start)
 
+    def positions_for(self, rope: RoPE) -> NDArray[np.int64]:
+        """`positions`, once it is sure that `rope` turns them as it turned the keys in the cache."""
+        positions = self.positions
+        if self.cache is not None:
+            rope._scaling.check_continues(self.cache._start, positions)
+        return positions
+
+    @property
+    def asking(self) -> NDArray[np.bool_] | None:
+        """Which queries are real, or None if all tokens are."""
+        return None if self.padding is None else self.padding.real[:, -self.queries :]
+
     @property
     def real_keys(self) -> NDArray[np.bool_] | None:
         """Which of the cached and new tokens are real, or None if all are."""
@@ -79,9 +94,9 @@ class SequenceLayer(AttentionLayer):
     def __init__(self, d_model: int, *, causal: bool, use_cache: bool, device: Device, dtype: str) -> None:
         super().__init__(d_model, device=device, dtype=dtype)
         switches(causal=causal, use_cache=use_cache)
-        if use_cache and not causal:
-            raise ConfigError("use_cache=True needs causal=True: without it, earlier tokens depend on later ones")
         self.causal, self.use_cache = bool(causal), bool(use_cache)
+        if use_cache and not self._can_cache:
+            raise ConfigError(f"use_cache=True needs {_CACHE_NEEDS}")
         self._own_cache: Cache | None = None
 
     @property
@@ -95,9 +110,13 @@ class SequenceLayer(AttentionLayer):
 
     def new_cache(self) -> Cache:
         """An empty cache for the caller to own and pass as `cache=`."""
-        if not self.causal:
-            raise ConfigError("a cache needs causal=True: without it, earlier tokens depend on later ones")
+        if not self._can_cache:
+            raise ConfigError(f"a cache needs {_CACHE_NEEDS}")
         return self._empty_cache()
+
+    @property
+    def _can_cache(self) -> bool:
+        return self.causal
 
     def _cache_layout(self) -> dict[str, object]:
         """Whatever two layers must agree on for one to go on with the other's cache."""
@@ -120,7 +139,7 @@ class SequenceLayer(AttentionLayer):
             cache = self._own_cache or self.new_cache()
             tape.defer(lambda: setattr(self, "_own_cache", cache))
         if cache is not None:
-            if not isinstance(cache, Cache) or not self.causal:
+            if not isinstance(cache, Cache) or not self._can_cache:
                 raise ConfigError(f"cache must come from new_cache() of a causal layer like this one, got {cache!r}")
             cache._admit(tape, self._cache_layout(), batch, length, padding)
         return Span(batch, length, last or length, padding, cache)
@@ -134,7 +153,7 @@ class SoftmaxLayer(SequenceLayer):
     """A sequence layer built on softmax attention. Its `wire` also takes `mask`."""
 
     num_heads: int
-    window: int | None = None
+    window: Window = None
     _last_attention: AttentionOp | None = None
 
     def forward(
@@ -150,7 +169,7 @@ class SoftmaxLayer(SequenceLayer):
         return self._forward(x, padding_mask=padding_mask, mask=mask, cache=cache)
 
     def last_attention_weights(self) -> Array:
-        """The softmax weights of the last call, (N, H, L, keys), computed now."""
+        """The softmax weights of the last call, (N, H, L, keys), computed now. Any dropout has been applied."""
         if self._last_attention is None:
             raise StateError("there are no attention weights yet; call the module first, outside inference()")
         return self._last_attention.weights()
@@ -162,17 +181,27 @@ class SoftmaxLayer(SequenceLayer):
     def _visibility(self, tape: Tape, span: Span, mask: Array | None) -> Visibility:
         if mask is not None:
             keys = span.length + (0 if span.cache is None else span.cache.offset)
-            mask = score_mask(mask, tape.backend, (span.batch, self.num_heads, span.queries, keys))
-            if tape.recording:  # the caller may refill its mask before a reverse pass
-                mask = tape.backend.copy(mask)
+            mask = self._own_mask(tape, span, mask, keys)
             if span.cache is not None:
                 mask = span.cache._mask_keys(mask, span.batch, span.length)
         return padded_visibility(tape.backend, span.real_keys, span.queries, self.causal, self.window, mask)
 
+    def _own_mask(self, tape: Tape, span: Span, mask: Array, keys: int) -> Array:
+        mask = score_mask(mask, tape.backend, (span.batch, self.num_heads, span.queries, keys))
+        return tape.backend.copy(mask) if tape.recording else mask  # the caller may refill its own
+
     def _attend(
-        self, tape: Tape, op: AttentionOp, q: Value, k: Value, v: Value, stage: str = "context", role: Role = Role.HEADS
+        self,
+        tape: Tape,
+        op: AttentionOp,
+        q: Value,
+        k: Value,
+        v: Value,
+        stage: str = "context",
+        role: Role = Role.HEADS,
+        per_head: tuple[Value | None, ...] = (),
     ) -> Value:
         """The attention itself, remembered for `last_attention_weights`."""
         remembered = op if tape.keeps_everything else None
         tape.defer(lambda: setattr(self, "_last_attention", remembered))
-        return tape.apply(stage, op, q, k, v, None, role=role)
+        return tape.apply(stage, op, q, k, v, None, *(per_head if any(per_head) else ()), role=role)

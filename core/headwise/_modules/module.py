@@ -33,7 +33,8 @@ class Module:
 
     Attributes that are modules or parameters are found by themselves, in the order in which they were first set.
     A module of your own defines `wire`, with `headwise.ops`. Or it overrides `forward`, `backward` and
-    `propagate_relevance`, and is then one step to whatever holds it.
+    `propagate_relevance`, and is then one step to whatever holds it. The option `memory` is a second input: `wire` gets
+    it as a value of the tape.
     """
 
     op_type: ClassVar[OpType] = OpType.COMPOSITE
@@ -80,15 +81,18 @@ class Module:
         return self._forward(x, **options)
 
     def backward(self, grad_output: Array) -> Array:
-        """Return the gradient of the last input, and add to the `grad` of each trainable parameter."""
+        """Return the gradient of the last input, and add to the `grad` of each trainable parameter.
+
+        After a call with `memory`, it returns a pair: for the input and for the memory.
+        """
         result = self._reverse(self._last_record(), Pass.GRADIENT, grad_output, DEFAULT_CONFIG)
         accumulate(self._backend, result.gradients)
-        return result.signals[0]
+        return _one_or_pair(result)
 
     def propagate_relevance(self, relevance_out: Array, config: LRPConfig = DEFAULT_CONFIG) -> Array:
-        """Return the relevance of the last input, in float32 or better. No gradient is touched."""
+        """Return the relevance of the last input, in float32 or better, or a pair as `backward` does."""
         self._check_rule(config)
-        return self._reverse(self._last_record(), Pass.RELEVANCE, relevance_out, config).signals[0]
+        return _one_or_pair(self._reverse(self._last_record(), Pass.RELEVANCE, relevance_out, config))
 
     def supports_lrp_rule(self, rule: str) -> bool:
         """Whether `propagate_relevance` implements this `LRPConfig.rule`."""
@@ -239,14 +243,17 @@ class Module:
         keep = current_keep.get()
         y, record = self._run(self.wire, x, options, keep)
         self._record = None if keep is Keep.NOTHING else record
-        return y if keep is Keep.NOTHING else self._hand_back(y, x)
+        return y if keep is Keep.NOTHING else self._hand_back(y, x, options.get("memory"))
 
-    def _hand_back(self, y: Array, x: Array) -> Array:
+    def _hand_back(self, y: Array, x: Array, memory: Array | None = None) -> Array:
         weights = self.parameters()
-        return self._backend.hand_back(y, [x, *(p.data for p in weights)], any(p.requires_grad for p in weights))
+        given = [x] if memory is None else [x, memory]
+        return self._backend.hand_back(y, [*given, *(p.data for p in weights)], any(p.requires_grad for p in weights))
 
     def _record_call(self, x: Array, options: dict[str, Any], *observers: Observer) -> tuple[Array, Record]:
         """A forward pass whose record goes to the caller."""
+        if not self._is_foreign and getattr(options.get("memory"), "requires_grad", False):
+            raise ConfigError("memory requires grad, and would get none here; detach it, or upgrade headwise-torch")
         y, record = self._run(self._wiring(), x, options, Keep.EVERYTHING, *observers)
         if not self._is_foreign:
             self._record = record
@@ -266,10 +273,14 @@ class Module:
             native_array(name, parameter.data, backend, self._dtype)
         tape = Tape(backend, keep, observers)
         # The record has its own input and output, so that the caller may go on with `x += m(x)`.
-        source = tape.input(backend.copy(x) if tape.recording else x)
-        result = wiring(tape, source, **options)
+        sources = [tape.input(backend.copy(x) if tape.recording else x)]
+        if options.get("memory") is not None and wiring == self.wire:
+            memory = native_array("memory", options["memory"], backend, self._dtype)
+            sources.append(tape.input(backend.copy(memory) if tape.recording else memory, source=1))
+            options = options | {"memory": sources[1]}
+        result = wiring(tape, sources[0], **options)
         tape.commit()
-        record = Record(tape, [source], [result], self._check_rule)
+        record = Record(tape, sources, [result], self._check_rule)
         return backend.copy(result.data) if tape.recording else result.data, record
 
     def _last_record(self) -> Record:
@@ -311,6 +322,10 @@ def takes(module: Module, option: str, *, unnamed: bool = False) -> bool:
 def _keywords(function: Callable[..., object]) -> tuple[frozenset[str], bool]:
     arguments = inspect.signature(function).parameters
     return frozenset(arguments), any(each.kind is each.VAR_KEYWORD for each in arguments.values())
+
+
+def _one_or_pair(result: Reversed) -> Array:
+    return result.signals[0] if len(result.signals) == 1 else tuple(result.signals)
 
 
 def _snapshot(argument: object) -> object:

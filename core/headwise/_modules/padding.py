@@ -5,12 +5,12 @@ This bookkeeping is done on the host. It is a few integers for each token, and i
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import boolean_array, causal_window, has_shape
+from headwise._checks import Window, attention_window, boolean_array, has_shape, positive_number, window_band
 from headwise._ops.attention import AttentionOp
 from headwise._tape import Tape
 from headwise.backend import Array, Backend, Visibility
@@ -24,12 +24,12 @@ class Padding:
     kept: Array  # the same on the device, (N, L, 1)
 
     @staticmethod
-    def of(backend: Backend, padding_mask: object, *shape: int) -> Padding | None:
+    def of(backend: Backend, padding_mask: object, *shape: int | str, name: str = "padding_mask") -> Padding | None:
         """Check a caller's mask against `shape`. A mask with no pads gives None, as no mask does."""
         if padding_mask is None or isinstance(padding_mask, Padding):
             return padding_mask
-        native = boolean_array("padding_mask", padding_mask, backend)
-        has_shape("padding_mask", native.shape, *shape)
+        native = boolean_array(name, padding_mask, backend)
+        has_shape(name, native.shape, *shape)
         from_host = isinstance(padding_mask, list | tuple | np.ndarray)
         real = np.array(padding_mask if from_host else backend.to_numpy(native))
         return None if real.all() else Padding(real, backend.from_numpy(real[..., None]))
@@ -48,26 +48,42 @@ def token_positions(length: int, padding: Padding | None, start: int | NDArray[n
 
 
 def attention_over(
-    tape: Tape, padding: Padding | None, scale: float, *, causal: bool = False, window: int | None = None
+    tape: Tape,
+    padding: Padding | None,
+    scale: float,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    softcap: float | None = None,
 ) -> AttentionOp:
     """The op of self-attention in which pads are neither seen nor counted."""
     real, count = (None, 0) if padding is None else (padding.real, padding.real.shape[1])
-    return AttentionOp(scale, padded_visibility(tape.backend, real, count, causal, causal_window(window, causal), None))
+    visibility = padded_visibility(tape.backend, real, count, causal, attention_window(window, causal), None)
+    return AttentionOp(scale, visibility, softcap=None if softcap is None else positive_number("softcap", softcap))
 
 
 def padded_visibility(
-    backend: Backend, real: NDArray[np.bool_] | None, query_count: int, causal: bool, window: int | None, mask: Array
+    backend: Backend, real: NDArray[np.bool_] | None, query_count: int, causal: bool, window: Window, mask: Array
 ) -> Visibility:
     """What the last `query_count` of some tokens see, when pads (false in `real`) are neither seen nor counted."""
+    band = window_band(window, causal)
     if real is None:
-        return Visibility(causal, window, mask)
-    key_count = real.shape[1]
-    first = np.zeros((len(real), query_count), np.int64)
-    asking = real[:, -query_count:]
-    if window is not None:
-        ranks = np.cumsum(real, axis=1)
-        first = np.stack([np.searchsorted(row, np.maximum(row[-query_count:] - window, 0) + 1) for row in ranks])
-        # The kernels' window counts pads too: the widest that any query needs, so that tiles can still be skipped.
-        window = int(np.max(np.arange(key_count - query_count, key_count) - first, where=asking, initial=0)) + 1
+        return band if mask is None else replace(band, mask=mask)
+    key_count, asking = real.shape[1], real[:, -query_count:]
+    own, ranks = np.arange(key_count - query_count, key_count), np.cumsum(real, axis=1)
+
+    def key_at(distance: int) -> NDArray[np.int64]:
+        """For each query, the real key that lies so many real keys on, or else the first or the last of them."""
+        distance = max(min(distance, key_count), -key_count)
+        return np.stack([np.searchsorted(row, np.clip(row[-query_count:] + distance, 1, row[-1])) for row in ranks])
+
+    # The kernels' band counts pads too: it is the widest that any query needs, so that tiles can still be skipped.
+    first, behind, ahead, last_key = np.zeros(asking.shape, np.int64), None, None, None
+    if band.window is not None:
+        first = key_at(1 - band.window)
+        behind = int(np.max(own - first, where=asking, initial=0)) + 1
+    if band.ahead is not None:
+        last = key_at(band.ahead)
+        ahead, last_key = int(np.max(last - own, where=asking, initial=0)), backend.from_numpy(last, "int64")
     first_key = backend.from_numpy(np.where(asking, first, key_count), "int64")
-    return Visibility(causal, window, mask, backend.from_numpy(real), first_key)
+    return Visibility(band.causal, behind, mask, backend.from_numpy(real), first_key, ahead, last_key)

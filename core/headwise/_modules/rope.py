@@ -29,7 +29,8 @@ class RoPE(Module):
         layout: "interleaved" pairs channels (2i, 2i + 1), and "half" pairs (i, i + D/2).
         rotary_dim: stands for D above; later channels pass through.
         max_positions: how many positions there are. A later one is an error.
-        scaling: "linear", "llama3" or "yarn" scaling, as a mapping with the keys of a checkpoint's `rope_scaling`.
+        scaling: "linear", "llama3", "yarn", "dynamic" or "longrope" scaling, as a mapping with the keys of a
+            checkpoint's `rope_scaling`. The last two follow each row's length, which is its greatest position plus 1.
     """
 
     op_type = OpType.EMBEDDING
@@ -50,7 +51,8 @@ class RoPE(Module):
         self.rotary_dim = None if rotary_dim is None else whole_number("rotary_dim", rotary_dim)
         self.max_positions = None if max_positions is None else whole_number("max_positions", max_positions)
         self._scaling = Scaling(scaling)
-        self.scaling = dict(scaling) if scaling else None
+        lists = {key: list(value) for key, value in self._scaling._by_pair.items()}
+        self.scaling = {**scaling, **lists} if scaling else None
         self._latest: tuple[object, Array, Array] | None = None
         if self.rotary_dim is not None:
             self._turned_width(self.rotary_dim, "rotary_dim")
@@ -59,9 +61,9 @@ class RoPE(Module):
         """Rows are at `offset`, `offset + 1` and so on, or at `offset + positions`: integers, (L,) or (N, L)."""
         return self._forward(x, offset=offset, positions=positions)
 
-    def frequencies(self, width: int) -> NDArray[np.float64]:
-        """The angle per position of each pair, for inputs of this width."""
-        return self._scaling.frequencies(self.theta, self._turned_width(width, "width"))
+    def frequencies(self, width: int, length: int = 1) -> NDArray[np.float64]:
+        """The angle per position of each pair, for inputs of this width in a sequence of this length."""
+        return self._scaling.frequencies(self.theta, self._turned_width(width, "width"), whole_number("length", length))
 
     def wire(self, tape: Tape, x: Value, *, offset: int = 0, positions: Any = None) -> Value:
         shape = x.shape
@@ -90,9 +92,8 @@ class RoPE(Module):
                 raise ConfigError(f"positions must not be negative, got {positions.min()}")
             if self.max_positions is not None and positions.max() >= self.max_positions:
                 raise ShapeError(f"position {positions.max()} is past RoPE's max_positions={self.max_positions}")
-            angles = positions[..., None] * self._scaling.frequencies(
-                self.theta, self._turned_width(width, "x's width")
-            )
+            turned, lengths = self._turned_width(width, "x's width"), positions.max(axis=-1)[..., None, None] + 1
+            angles = positions[..., None] * self._scaling.frequencies(self.theta, turned, lengths)
             cos, sin = (backend.from_numpy(f(angles) * self._scaling.magnitude, dtype) for f in (np.cos, np.sin))
             self._latest = latest = (key, cos, sin)
         return latest[1], latest[2]
@@ -103,6 +104,7 @@ class RoPE(Module):
             raise _WidthError(f"RoPE turns pairs of channels, so it needs an even width, but {name} is odd: {turned}")
         if turned > width:
             raise _WidthError(f"RoPE's rotary_dim={turned} must not exceed {name}, which is {width}")
+        self._scaling.check_width(turned)
         return turned
 
 

@@ -2,24 +2,48 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from headwise._errors import ShapeError
 from headwise._op import Op, Signals, Walk
 from headwise._tape import Tape
-from headwise.backend import Array, AttentionCall, AttentionSignals, Backend, Visibility
+from headwise.backend import Array, AttentionCall, AttentionSignals, Backend, Dropout, Visibility
+from headwise.backend._coverage import kernels_for
 
 
 class AttentionOp(Op):
-    """Takes q (N, H, Lq, D), k (N, Hkv, Lk, D), v (N, Hkv, Lk, Dv) and a 4-D bias or None."""
+    """Takes q (N, H, Lq, D), k (N, Hkv, Lk, D), v (N, Hkv, Lk, Dv) and a 4-D bias or None.
 
-    def __init__(self, scale: float, visibility: Visibility) -> None:
-        self.scale, self.visibility = scale, visibility
+    Two more inputs may follow: sinks (H,), and a relative bias (H, 2R + 1). Its column `R + d` is added to the score of
+    a key that lies d tokens after its query, and the outer columns also serve every greater distance. Keys that
+    `visibility.key_mask` hides are not counted.
+    """
 
-    def forward(self, tape: Tape, q: Array, k: Array, v: Array, bias: Array | None) -> Array:
+    def __init__(
+        self, scale: float, visibility: Visibility, *, softcap: float | None = None, dropout: Dropout | None = None
+    ) -> None:
+        self.scale, self.visibility, self.softcap, self.dropout = scale, visibility, softcap, dropout
+
+    def forward(
+        self,
+        tape: Tape,
+        q: Array,
+        k: Array,
+        v: Array,
+        bias: Array | None,
+        sinks: Array | None = None,
+        relative_bias: Array | None = None,
+    ) -> Array:
         self.backend = backend = tape.backend
         if (seen := _seen_keys(backend, self.visibility, q, k)) is not None:
             # A weight of zero does not cancel a NaN, so keys that nobody sees are cleared.
             k, v = backend.xp.where(seen, k, 0.0), backend.xp.where(seen, v, 0.0)
-        self.call = AttentionCall(q, k, v, self.scale, self.visibility, bias)
-        self.out, self.saved = backend.attention(self.call, tape.recording and not tape.cached)
+        self.call = AttentionCall(q, k, v, self.scale, self.visibility, bias, self.softcap, sinks, self.dropout)
+        if relative_bias is not None:
+            self._distances = _Distances(backend, self.call, tuple(relative_bias.shape))
+            line, positions = self._distances.spread(relative_bias), _positions(backend, self.call)
+            self.call = replace(self.call, relative_bias=line, positions=positions)
+        self.out, self.saved = kernels_for(backend, self.call).attention(self.call, tape.recording and not tape.cached)
         return self.out
 
     def _clear_blind_queries(self) -> None:
@@ -29,27 +53,79 @@ class AttentionOp(Op):
         self.call = replace(self.call, q=xp.where(kept, q, 0.0))
 
     def weights(self) -> Array:
-        """The softmax weights, (N, H, Lq, Lk), computed now."""
-        return self.backend.attention_weights(self.call)
+        """What the values were multiplied by, (N, H, Lq, Lk), computed now."""
+        with self.backend.guard():
+            return kernels_for(self.backend, self.call).attention_weights(self.call)
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
-        return self._backward(walk, grad)
-
-    def _backward(self, walk: Walk, grad: Array) -> AttentionSignals:
-        return walk.backend.attention_backward(grad, self.call, self.out, self.saved, walk.wants[3])
+        return self._backward(walk, grad, self.call)
 
     def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
         if walk.holds_gates:
-            return None, None, walk.backend.attention_value_backward(grad, self.call, self.out, self.saved), None
-        d_q, d_k, d_v, d_bias = self._backward(walk, grad)  # Eq. 15 halves the signal at each of the two products
-        return d_q * 0.25, d_k * 0.25, d_v * 0.5, None if d_bias is None else d_bias * 0.5
+            return self._by_input(walk, AttentionSignals(None, None, self._value_backward(walk, grad)))
+        signals = self._backward(walk, grad, self.call if self.softcap is None else replace(self.call, modified=True))
+        shares = (0.25, 0.25, 0.5, 0.5, 0.5, 0.5)  # Eq. 15 halves the signal at each of the two products
+        return tuple(None if d is None else d * share for d, share in zip(signals, shares, strict=False))
 
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        backend, call = walk.backend, self.call
         if walk.holds_gates:
-            signal = backend.attention_value_backward(walk.over(relevance, self.out), call, self.out, self.saved)
-            return None, None, backend.widen(call.v) * signal, None
-        return backend.attention_relevance(relevance, call, self.out, self.saved, walk.config.epsilon, walk.wants[3])
+            r_v = walk.backend.widen(self.call.v) * self._value_backward(walk, walk.over(relevance, self.out))
+            return self._by_input(walk, AttentionSignals(None, None, r_v))
+        kernel, epsilon = kernels_for(walk.backend, self.call).attention_relevance, walk.config.epsilon
+        return self._by_input(walk, kernel(relevance, self.call, self.out, self.saved, epsilon, _wants_bias(walk)))
+
+    def _backward(self, walk: Walk, grad: Array, call: AttentionCall) -> Signals:
+        kernel = kernels_for(walk.backend, call).attention_backward
+        return self._by_input(walk, kernel(grad, call, self.out, self.saved, _wants_bias(walk)))
+
+    def _value_backward(self, walk: Walk, grad: Array) -> Array:
+        return kernels_for(walk.backend, self.call).attention_value_backward(grad, self.call, self.out, self.saved)
+
+    def _by_input(self, walk: Walk, signals: AttentionSignals) -> Signals:
+        sinks = None if self.call.sinks is None else signals.sinks
+        line = None if self.call.relative_bias is None else signals.relative_bias
+        return (*signals, sinks, None if line is None else self._distances.gather(line))[: max(len(walk.wants), 4)]
+
+
+def _wants_bias(walk: Walk) -> bool:
+    return walk.wants[3] or any(walk.wants[5:])
+
+
+class _Distances:
+    """Between a caller's table of the distances -R to R, and a kernel's of those in the call, 1 - Lk to Lq - 1."""
+
+    def __init__(self, backend: Backend, call: AttentionCall, shape: tuple[int, ...]) -> None:
+        heads, query_count, key_count = *call.q.shape[1:3], call.k.shape[2]
+        if len(shape) != 2 or shape[0] != heads or shape[1] % 2 == 0:
+            raise ShapeError(f"relative_bias must have shape ({heads}, 2R + 1), for the distances -R to R; got {shape}")
+        self._backend, self._size, reach = backend, shape[1], shape[1] // 2
+        self._columns = np.clip(np.arange(1 - key_count, query_count), -reach, reach) + reach
+
+    def spread(self, table: Array) -> Array:
+        return self._backend.xp.take(table, self._backend.from_numpy(self._columns, "int64"), axis=1)
+
+    def gather(self, line: Array) -> Array:
+        backend, xp, columns = self._backend, self._backend.xp, self._columns
+        first, last, wide = int(columns[0]), int(columns[-1]), backend.widen(line)
+        start, stop = int(np.searchsorted(columns, first, "right")), int(np.searchsorted(columns, last))
+        before, after = (backend.zeros((line.shape[0], size), wide.dtype) for size in (first, self._size - 1 - last))
+        parts = [xp.sum(wide[:, :start], axis=1, keepdims=True)]
+        if first < last:
+            parts += [wide[:, start:stop], xp.sum(wide[:, stop:], axis=1, keepdims=True)]
+        return backend.cast(xp.concat([before, *parts, after], axis=1), line.dtype)
+
+
+def _positions(backend: Backend, call: AttentionCall) -> Array | None:
+    """Each key's count of real keys so far. None if no pad lies between two real keys, as indices then do as well."""
+    if call.visibility.key_mask is None:
+        return None
+    real = backend.to_numpy(call.visibility.key_mask)
+    runs = real[:, 0] + np.sum(real[:, 1:] > real[:, :-1], axis=1)
+    if runs.max() <= 1:
+        return None
+    if call.q.shape[2] > call.k.shape[2]:
+        raise ShapeError("with pads between keys, relative_bias needs the queries to be the last of the keys")
+    return backend.from_numpy(np.cumsum(real, axis=1), "int64")
 
 
 def _seen_keys(backend: Backend, visibility: Visibility, q: Array, k: Array) -> Array | None:

@@ -31,7 +31,7 @@ class HeadProjectionOp(Op):
 class SharedKeyAttentionOp(AttentionOp):
     """Causal attention on one key/value head. A step's heads go in as rows, so that any kernel reads the keys once."""
 
-    def forward(self, tape: Tape, q: Array, k: Array, v: Array, bias: Array | None) -> Array:
+    def forward(self, tape: Tape, q: Array, k: Array, v: Array, bias: Array | None) -> Array:  # type: ignore[override]
         batch, heads, query_count, _ = q.shape
         if query_count > 1:
             return super().forward(tape, q, k, v, bias)

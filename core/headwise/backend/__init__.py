@@ -2,7 +2,9 @@
 
 from headwise.backend._arrays import LEAST_EPSILON
 from headwise.backend._base import Backend
+from headwise.backend._coverage import covered_options
 from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
+from headwise.backend._dropout import Dropout
 from headwise.backend._reference import ReferenceBackend
 from headwise.backend._tiled import TiledBackend
 from headwise.backend._types import Array, AttentionCall, AttentionSignals, Visibility
@@ -15,7 +17,9 @@ __all__ = [
     "Backend",
     "DeltaRuleCall",
     "DeltaRuleSignals",
+    "Dropout",
     "ReferenceBackend",
     "TiledBackend",
     "Visibility",
+    "covered_options",
 ]

@@ -1,5 +1,6 @@
 """The kernels of a backend. Each default is the plain formula, so a backend gets fast one override at a time."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -132,6 +133,10 @@ class Backend(DeltaRuleKernels):
 
     # Attention
 
+    # The options that this class's own attention kernels follow. A class that overrides one of them names its own, and
+    # a call with any other goes to the shared code.
+    attention_options: Collection[str] = ("softcap", "sinks", "two_sided", "relative_bias", "dropout")
+
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
         """The output (N, H, Lq, Dv), and anything that this backend's own reverse kernels want back as `saved`.
 
@@ -140,13 +145,13 @@ class Backend(DeltaRuleKernels):
         return DenseAttention(self, call).output(), None
 
     def attention_weights(self, call: AttentionCall) -> Array:
-        """The softmax weights, (N, H, Lq, Lk)."""
-        return self.cast(DenseAttention(self, call).weights, call.q.dtype)
+        """The softmax weights after any dropout, (N, H, Lq, Lk)."""
+        return self.cast(DenseAttention(self, call).kept, call.q.dtype)
 
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
-        """The gradients of q, k, v and, if wanted, the bias."""
+        """The gradients of q, k, v and any sinks, and if wanted those of the biases."""
         return DenseAttention(self, call).backward(grad, want_bias)
 
     def attention_value_backward(self, grad: Array, call: AttentionCall, out: Array, saved: Any) -> Array:

@@ -1,7 +1,7 @@
 """Attention in tiles, for array libraries that work in place.
 
 A tile is a run of queries against every key that one of them can see. It holds whole softmax rows, so nothing needs
-rescaling or saving between passes, and memory is linear in length. Keys that `causal` or `window` hide from a whole
+rescaling or saving between passes, and memory is linear in length. Keys that `causal` or a window hide from a whole
 tile are never touched.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headwise.backend._arrays import LEAST_EPSILON
+from headwise.backend._formulas.scores import cap_factor, dropout_factor, relative_sums, relative_tile, times_operand
 from headwise.backend._in_place import InPlaceBackend
 from headwise.backend._types import Array, AttentionCall, AttentionSignals, select
 
@@ -17,6 +18,7 @@ _MOST_STRIPES = 4  # each stripe has its own sums for k and v
 
 
 class TiledAttention(InPlaceBackend):
+    attention_options = InPlaceBackend.attention_options
     tile_rows: int = 128
     tile_scores: int = 1 << 19
 
@@ -37,8 +39,7 @@ class TiledAttention(InPlaceBackend):
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
-        wide = self._reverse(self.widen(grad), call, out, want_bias, None)
-        return AttentionSignals(*(None if d is None else self.cast(d, grad.dtype) for d in wide))
+        return self._reverse(self.widen(grad), call, out, want_bias, None).cast(self, grad.dtype)
 
     def attention_value_backward(self, grad: Array, call: AttentionCall, out: Array, saved: Any) -> Array:
         wide, jobs = self.widen(grad), self._plan(call)
@@ -47,7 +48,7 @@ class TiledAttention(InPlaceBackend):
         def work(job: _Job) -> None:
             for tile in job.tiles():
                 upstream = tile.upstream(wide[job.samples, job.heads])
-                d_v[job.stripe][job.samples, job.kv_heads, tile.key_slice] += tile.weights.mT @ upstream
+                d_v[job.stripe][job.samples, job.kv_heads, tile.key_slice] += tile.dropped(tile.weights).mT @ upstream
 
         self.run_jobs(work, jobs)
         return self.cast(sum(d_v[1:], d_v[0]), grad.dtype)
@@ -56,13 +57,15 @@ class TiledAttention(InPlaceBackend):
         self, relevance: Array, call: AttentionCall, out: Array, saved: Any, epsilon: float, want_bias: bool
     ) -> AttentionSignals:
         signal = relevance / self.stabilize(2 * self.widen(out), epsilon)
-        r_q, r_k, r_v, r_bias = self._reverse(signal, call, out, want_bias, epsilon)
+        r_q, r_k, r_v, d_bias = signals = self._reverse(signal, call, out, want_bias, epsilon)
         r_q *= call.q
         r_k *= call.k
         r_v *= call.v
-        if r_bias is not None:
-            r_bias *= self.xp.where(call.bias == -math.inf, 0.0, call.bias)
-        return AttentionSignals(r_q, r_k, r_v, r_bias)
+        return signals._replace(
+            bias=times_operand(self, d_bias, call.bias),
+            sinks=times_operand(self, signals.sinks, call.sinks),
+            relative_bias=times_operand(self, signals.relative_bias, call.relative_bias),
+        )
 
     def _decoding_step(self, call: AttentionCall) -> Array:
         """One tile that hides nothing. Planning it as a job would cost more than its arithmetic."""
@@ -81,30 +84,42 @@ class TiledAttention(InPlaceBackend):
         xp, jobs = self.xp, self._plan(call)
         d_q = xp.zeros_like(call.q, dtype=signal.dtype)
         d_k, d_v = self._stripe_sums(jobs, call.k, signal.dtype), self._stripe_sums(jobs, call.v, signal.dtype)
-        d_bias = self.zeros(call.bias.shape, signal.dtype) if want_bias and call.bias is not None else None
+        d_bias, d_relative = (
+            self.zeros(bias.shape, signal.dtype) if want_bias and bias is not None else None
+            for bias in (call.bias, call.relative_bias)
+        )
+        d_sunk = None if call.sinks is None else self.zeros((*call.q.shape[:3], 1), signal.dtype)
 
         def work(job: _Job) -> None:
-            for tile in job.tiles(epsilon):
+            for tile in job.tiles(True, epsilon):
                 keys = (job.samples, job.kv_heads, tile.key_slice)
                 upstream = tile.upstream(signal[job.samples, job.heads])
-                d_v[job.stripe][keys] += tile.weights.mT @ upstream
-                d_scores = upstream @ tile.v.mT
-                d_scores -= xp.sum(upstream * tile.rows_of(out[job.samples, job.heads]), axis=-1, keepdims=True)
+                d_v[job.stripe][keys] += tile.dropped(tile.weights).mT @ upstream
+                d_scores = tile.dropped(upstream @ tile.v.mT)
+                along = xp.sum(upstream * tile.rows_of(out[job.samples, job.heads]), axis=-1, keepdims=True)
+                d_scores -= along
                 d_scores *= tile.weights
+                if d_sunk is not None:
+                    d_sunk[job.samples, job.heads, tile.row_slice] = tile.by_head(-along * tile.sunk)
                 if tile.sum_factor is not None:
                     d_scores *= tile.sum_factor
                 if (target := select(d_bias, job.samples, job.heads, tile.row_slice, tile.key_slice)) is not None:
                     target += self.sum_to(tile.by_head(d_scores), target.shape)
-                if tile.product_factor is not None:
-                    d_scores *= tile.product_factor
+                if d_relative is not None:
+                    columns, sums = relative_sums(self, job.call, tile.by_head(d_scores), tile.rows, tile.keys)
+                    d_relative[job.heads, columns] += sums
+                for factor in tile.product_factors:
+                    d_scores *= factor
                 d_q[job.samples, job.heads, tile.row_slice] = tile.by_head(d_scores @ tile.k) * call.scale
                 d_k[job.stripe][keys] += d_scores.mT @ tile.q
 
-        if d_bias is None:
+        if d_bias is None and d_relative is None:
             self.run_jobs(work, jobs)
-        else:  # jobs overlap wherever the bias broadcasts
+        else:  # jobs overlap wherever a bias is shared
             InPlaceBackend.run_jobs(self, work, jobs)
-        return AttentionSignals(d_q, sum(d_k[1:], d_k[0]), sum(d_v[1:], d_v[0]), d_bias)
+        d_sinks = None if d_sunk is None else xp.sum(d_sunk, axis=(0, 2, 3))
+        totals = (sum(d_k[1:], d_k[0]), sum(d_v[1:], d_v[0]))
+        return AttentionSignals(d_q, *totals, d_bias, sinks=d_sinks, relative_bias=d_relative)
 
     def _stripe_sums(self, jobs: "list[_Job]", like: Array, dtype: Any) -> list[Array]:
         return [self.zeros(like.shape, dtype) for _ in range(jobs[-1].stripe + 1)]
@@ -112,7 +127,7 @@ class TiledAttention(InPlaceBackend):
     def _plan(self, call: AttentionCall) -> "list[_Job]":
         batch, heads, query_count, _ = call.q.shape
         kv_heads, key_count = call.k.shape[1:3]
-        group, window = heads // kv_heads, call.visibility.window
+        group, window = heads // kv_heads, call.visibility.width
         # A tile computes `window + rows` keys for each query, so a short window wants few rows.
         most = self.tile_rows if window is None else min(self.tile_rows, max(window // 4, self.tile_rows // 2))
         span = key_count if window is None else min(key_count, window + most)
@@ -161,20 +176,22 @@ class _Job:
             self._edges[geometry] = hidden  # a band looks the same all along the diagonal
         return self._edges[geometry]
 
-    def tiles(self, epsilon: float | None = None) -> "Iterator[_Tile]":
+    def tiles(self, reverse: bool = False, epsilon: float | None = None) -> "Iterator[_Tile]":
         backend, call = self.backend, self.call
         query_count, key_count = call.q.shape[2], call.k.shape[2]
         k, v = backend.widen(call.k), backend.widen(call.v)
         for start in self.starts:
             rows = range(start, min(start + self.rows, query_count))
             if keys := call.visibility.key_range(rows, query_count, key_count):
-                yield _Tile(self, k, v, rows, keys, epsilon)
+                yield _Tile(self, k, v, rows, keys, reverse, epsilon)
 
 
 class _Tile:
     """The softmax of one tile. Query heads that share keys are stacked as rows: arrays are (N, Hkv, group * rows, *).
 
-    `weights` are left unnormalised: dividing the narrow arrays on either side by `total` is cheaper.
+    `weights` are left unnormalised: dividing the narrow arrays on either side by `total` is cheaper. So is `sunk`,
+    the weight of the sinks. For a `reverse` pass, the scores' signal takes `sum_factor` to reach the terms of the
+    biased score, and then `product_factors` to reach q and k.
     """
 
     def __init__(
@@ -184,35 +201,61 @@ class _Tile:
         v: Array,
         rows: range,
         keys: range,
+        reverse: bool,
         epsilon: float | None,
     ) -> None:
         self.backend, self.call = backend, call = job.backend, job.call
-        xp = backend.xp
+        xp, self.rows, self.keys = backend.xp, rows, keys
         self.row_slice, self.key_slice = slice(rows.start, rows.stop), slice(keys.start, keys.stop)
         self.q, self.k, self.v = self.rows_of(call.q) * call.scale, k[:, :, self.key_slice], v[:, :, self.key_slice]
         scores = self.q @ self.k.mT
         # A product may follow its operands' memory order, and masks are written through reshaped views.
         scores = xp.reshape(xp.reshape(scores, (-1,)), scores.shape)
-        self.product_factor = self.sum_factor = None
+        self.product_factors, self.sum_factor = [], None
         if epsilon is not None:  # s / (2s + eps sign(s)), for the raw score s
-            self.product_factor = self._damping(scores, epsilon * abs(call.scale) / 2)
-            self.product_factor *= 0.5
+            self.product_factors.append(self._damping(scores, epsilon * abs(call.scale) / 2))
+            self.product_factors[0] *= 0.5
+        if call.softcap is not None:
+            scores /= call.softcap
+            tanh = xp.tanh(scores)
+            if reverse:
+                self.product_factors.append(cap_factor(backend, scores, tanh, call.modified or epsilon is not None))
+            scores[...] = tanh
+            scores *= call.softcap
+        by_head = self.by_head(scores)
         if call.bias is not None:
-            by_head = self.by_head(scores)
             by_head += select(call.bias, slice(None), slice(None), self.row_slice, self.key_slice)
-            if epsilon is not None:  # x / stab(x), for the biased score x
-                self.sum_factor = self._damping(xp.where(scores == -math.inf, 0.0, scores), epsilon)
-        self._hide(job, self.by_head(scores), rows, keys)
+        if call.relative_bias is not None:
+            by_head += relative_tile(backend, call, rows, keys)
+        if epsilon is not None and (call.bias is not None or call.relative_bias is not None):  # x / stab(x)
+            self.sum_factor = self._damping(xp.where(scores == -math.inf, 0.0, scores), epsilon)
+        self._hide(job, by_head, rows, keys)
+        self._softmax(scores)
+        self._dropout = dropout_factor(backend, call, rows, keys, scores.dtype)
+
+    def _softmax(self, scores: Array) -> None:
+        backend, xp = self.backend, self.backend.xp
         peak = xp.max(scores, axis=-1, keepdims=True)
         self.blind = peak == -math.inf
         backend.fill_where(peak, self.blind, 0.0)
+        if self.call.sinks is not None:
+            sinks = xp.broadcast_to(backend.widen(self.call.sinks)[:, None, None], self.by_head(peak).shape)
+            sinks = xp.reshape(sinks, peak.shape)
+            peak = xp.maximum(peak, sinks)
+            self.sunk = xp.exp(sinks - peak)
         scores -= peak
         self.weights = xp.exp(scores, out=scores)
-        self.total = self.weights @ xp.ones((len(keys), 1), dtype=scores.dtype, device=backend.device)  # beats `sum`
+        ones = xp.ones((len(self.keys), 1), dtype=scores.dtype, device=backend.device)
+        self.total = self.weights @ ones  # beats `sum`
+        if self.call.sinks is not None:
+            self.total += self.sunk
         backend.fill_where(self.total, self.blind, 1.0)
 
     def output(self) -> Array:
-        return self.by_head(self._normalised(self.weights @ self.v))
+        return self.by_head(self._normalised(self.dropped(self.weights) @ self.v))
+
+    def dropped(self, x: Array) -> Array:
+        return x if self._dropout is None else x * self.backend.xp.reshape(self._dropout, x.shape)
 
     def upstream(self, signal: Array) -> Array:
         return self._normalised(self.rows_of(signal))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+
+from headwise.backend._dropout import Dropout
 
 if TYPE_CHECKING:
     from headwise.backend._arrays import ArrayLibrary
@@ -27,7 +29,9 @@ class Visibility:
     - `j > p - window`, if there is a `window`;
     - `mask[n, h, i, j]`, a boolean 4-D array that broadcasts to the scores;
     - `key_mask[n, j]`, boolean (N, Lk): false at pads;
-    - `j >= first_key[n, i]`, int64 (N, Lq): where a window that skips pads starts, or Lk for a pad query.
+    - `j >= first_key[n, i]`, int64 (N, Lq): where a window that skips pads starts, or Lk for a pad query;
+    - `j <= p + ahead`, the far side of a two-sided window;
+    - `j <= last_key[n, i]`, int64 (N, Lq): where such a window ends if it skips pads.
 
     Apart from a caller's own `mask`, nothing here has the size of the scores.
     """
@@ -37,22 +41,34 @@ class Visibility:
     mask: Array | None = None
     key_mask: Array | None = None
     first_key: Array | None = None
+    ahead: int | None = None
+    last_key: Array | None = None
 
     @property
     def is_banded(self) -> bool:
-        """Whether `causal` and `window` say it all."""
-        return self.mask is None and self.key_mask is None and self.first_key is None
+        """Whether `causal`, `window` and `ahead` say it all."""
+        return self.mask is None and self.key_mask is None and self.first_key is None and self.last_key is None
+
+    @property
+    def reach(self) -> int | None:
+        """How many keys after its own a query may see, or None for all."""
+        return 0 if self.causal else self.ahead
+
+    @property
+    def width(self) -> int | None:
+        """The most keys that a query may see, or None if one side is open."""
+        return None if self.window is None or self.reach is None else self.window + self.reach
 
     def key_range(self, rows: range, query_count: int, key_count: int) -> range:
         """The keys outside which the queries `rows` see nothing."""
         shift = key_count - query_count
-        stop = max(rows.stop + shift, 0) if self.causal else key_count
+        stop = key_count if self.reach is None else min(max(rows.stop + shift + self.reach, 0), key_count)
         return range(0 if self.window is None else max(rows.start + shift - self.window + 1, 0), stop)
 
     def tile(self, backend: ArrayLibrary, rows: range, keys: range, shift: int) -> Array | None:
         """A boolean array that broadcasts to (N, H, rows, keys), or None if all is visible. `shift` is Lk - Lq."""
         row_slice, key_slice = slice(rows.start, rows.stop), slice(keys.start, keys.stop)
-        ahead = self.causal and keys.stop - 1 > rows.start + shift
+        ahead = self.reach is not None and keys.stop - 1 > rows.start + shift + self.reach
         behind = self.window is not None and keys.start <= rows.stop - 1 + shift - self.window
         if self.is_banded and not ahead and not behind:
             return None
@@ -60,7 +76,7 @@ class Visibility:
         own = backend.arange(rows.start + shift, rows.stop + shift)[None, None, :, None]
         terms = []
         if ahead:
-            terms.append(key <= own)
+            terms.append(key <= own + self.reach)
         if behind:
             terms.append(key > own - self.window)
         if self.mask is not None:
@@ -69,6 +85,8 @@ class Visibility:
             terms.append(self.key_mask[:, None, None, key_slice])
         if self.first_key is not None:
             terms.append(key >= self.first_key[:, None, row_slice, None])
+        if self.last_key is not None:
+            terms.append(key <= self.last_key[:, None, row_slice, None])
         visible = terms[0]
         for term in terms[1:]:
             visible = visible & term
@@ -79,7 +97,8 @@ class Visibility:
 class AttentionCall:
     """The operands of `softmax(scale * q k^T + bias) v`. Arrays may have any strides, and must not be written to.
 
-    Query head h reads key/value head `h // (H / Hkv)`.
+    Query head h reads key/value head `h // (H / Hkv)`. The fields after `bias` belong to `options`, and are set only
+    for kernels that declare them.
     """
 
     q: Array  # (N, H, Lq, D)
@@ -88,13 +107,28 @@ class AttentionCall:
     scale: float
     visibility: Visibility = Visibility()
     bias: Array | None = None  # 4-D, broadcasts to (N, H, Lq, Lk); may hold -inf
+    softcap: float | None = None  # the scaled score s becomes `softcap * tanh(s / softcap)`, before any bias
+    sinks: Array | None = None  # (H,): one more score in each softmax, which has no value
+    dropout: Dropout | None = None
+    relative_bias: Array | None = None  # (H, Lq + Lk - 1): with p as in `Visibility`, key j gets column j - p + Lk - 1
+    positions: Array | None = None  # int64 (N, Lk): `positions[n, j] - positions[n, p]` then stands for j - p there
+    modified: bool = False  # in `attention_backward`, `tanh(x) / x` stands for the slope of the soft cap
+
+    @property
+    def options(self) -> frozenset[str]:
+        """Which of "softcap", "sinks", "two_sided", "relative_bias" and "dropout" the call uses."""
+        seen = self.visibility
+        used = [name for name in ("softcap", "sinks", "relative_bias", "dropout") if getattr(self, name) is not None]
+        if seen.ahead is not None or seen.last_key is not None or (seen.window is not None and not seen.causal):
+            used.append("two_sided")
+        return frozenset(used)
 
     @property
     def is_decoding_step(self) -> bool:
-        """Whether there is one query for each head, which sees every key, and no bias."""
+        """Whether there is one query for each head, which sees every key, and no bias or option."""
         seen = self.visibility
         sees_all = seen.is_banded and (seen.window is None or seen.window >= self.k.shape[2])
-        return bool(self.q.shape[2] == 1 and sees_all and self.bias is None)
+        return bool(self.q.shape[2] == 1 and sees_all and self.bias is None and not self.options)
 
     def query_heads(self, kv_heads: slice) -> slice:
         """The query heads that read `kv_heads`."""
@@ -110,15 +144,60 @@ class AttentionCall:
                 mask=select(seen.mask, samples, heads),
                 key_mask=select(seen.key_mask, samples),
                 first_key=select(seen.first_key, samples),
+                last_key=select(seen.last_key, samples),
             )
-        k, v = self.k[samples, kv_heads, ...], self.v[samples, kv_heads, ...]
-        return AttentionCall(self.q[samples, heads, ...], k, v, self.scale, seen, select(self.bias, samples, heads))
+        dropout = self.dropout and replace(
+            self.dropout,
+            first_sample=self.dropout.first_sample + (samples.start or 0),
+            first_head=self.dropout.first_head + heads.start,
+        )
+        return replace(
+            self,
+            q=self.q[samples, heads, ...],
+            k=self.k[samples, kv_heads, ...],
+            v=self.v[samples, kv_heads, ...],
+            visibility=seen,
+            bias=select(self.bias, samples, heads),
+            sinks=select(self.sinks, heads),
+            dropout=dropout,
+            relative_bias=select(self.relative_bias, heads),
+            positions=select(self.positions, samples),
+        )
 
 
-class AttentionSignals(NamedTuple):
-    """Gradients or relevance, each in the shape of its operand. `bias` is None unless it was asked for."""
-
+class _Signals(NamedTuple):
     q: Array
     k: Array
     v: Array
     bias: Array | None = None
+
+
+class AttentionSignals(_Signals):
+    """Gradients or relevance, each in the shape of its operand. The two biases' are None unless they were asked for.
+
+    It unpacks as q, k, v and bias, which backends rely on. `sinks` and `relative_bias` are given and read by name.
+    """
+
+    sinks: Array | None = None
+    relative_bias: Array | None = None
+
+    def __new__(
+        cls,
+        q: Array,
+        k: Array,
+        v: Array,
+        bias: Array | None = None,
+        *,
+        sinks: Array | None = None,
+        relative_bias: Array | None = None,
+    ) -> Self:
+        signals = super().__new__(cls, q, k, v, bias)
+        signals.sinks, signals.relative_bias = sinks, relative_bias
+        return signals
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**(self._asdict() | vars(self) | changes))
+
+    def cast(self, backend: ArrayLibrary, dtype: Any) -> Self:
+        every = self._asdict() | vars(self)
+        return self._replace(**{name: backend.cast(x, dtype) for name, x in every.items() if x is not None})
