@@ -42,7 +42,7 @@ def test_its_three_files_install_and_pass(tmp_path):
 
 def test_every_kernel_is_there_with_its_arguments():
     kernels = [base for base in headwise.Backend.__mro__ if base.__name__ not in ("ArrayLibrary", "ABC", "object")]
-    methods = [item for base in kernels for item in vars(base).items() if not item[0].startswith("_")]
+    methods = [item for base in kernels for item in vars(base).items() if item[0][0] != "_" and callable(item[1])]
     calls = [f"`{name}({', '.join(list(inspect.signature(method).parameters)[1:])})`" for name, method in methods]
     assert len(calls) > 20
     assert [call for call in calls if call not in PAGE] == []

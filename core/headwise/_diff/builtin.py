@@ -22,6 +22,7 @@ from headwise._modules.norms import LayerNorm, RMSNorm
 from headwise._modules.rope import RoPE
 from headwise._modules.shifted_window import ShiftedWindowAttention
 from headwise._ops.elementwise import ActivationOp, AddOp, GateOp
+from headwise._parameter import Parameter
 from headwise._tape import Tape, Value
 
 _BLANK: dict[str, Any] = {"init": "zeros", "device": "reference"}
@@ -45,6 +46,15 @@ class _FeedForward(Module):
         return x
 
 
+class _WithDistances(Module):
+    def __init__(self, attention: MultiHeadAttention) -> None:
+        super().__init__(device="reference")
+        self.attention, self.distances = attention, Parameter(np.zeros((attention.num_heads, 9), np.float32))
+
+    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
+        return tape.run("attention", self.attention, x, relative_bias=tape.parameter(self.distances), **options)
+
+
 def _pads(length: int) -> NDArray[np.bool_]:
     """Three samples, padded on the left, in the middle and on the right."""
     real = np.ones((3, length), bool)
@@ -58,9 +68,9 @@ def _sparse_mask(length: int) -> NDArray[np.bool_]:
     return (rows * 3 + keys * 5) % 7 < np.minimum(rows, 4)
 
 
-def _grouped(**options: Any) -> Module:
+def _grouped(causal: bool = True, **options: Any) -> MultiHeadAttention:
     # With 6 heads on 2, no other way of grouping gives the right answer by chance.
-    return MultiHeadAttention(24, 6, num_kv_heads=2, head_dim=8, causal=True, **options, **_BLANK)
+    return MultiHeadAttention(24, 6, num_kv_heads=2, head_dim=8, causal=causal, **options, **_BLANK)
 
 
 class _SideBySide(Module):
@@ -106,6 +116,8 @@ def _case(name: str, module: Module, tokens: tuple[int, ...], width: int = 24, *
     # No bias is left at zero and no norm weight at one, which would hide a kernel that ignores them.
     module.load_state_dict({key: w + 0.4 * draw(key, w.shape) for key, w in module.state_dict().items()})
     config = replace(STABLE_CONFIG, **options.pop("rule", {}))
+    if "memory" in options:
+        options["memory"] = 1.5 * draw("memory", options["memory"])
     return Case(name, module, 1.5 * draw("x", (*tokens, width)), options, config)
 
 
@@ -148,4 +160,12 @@ CASES: dict[str, Callable[[str], Case]] = {
     ),
     "delta": lambda name: _case(name, GatedDeltaNet(24, 8, 6, num_heads=2, decay_first=False, **_BLANK), (2, 70)),
     "delta_conv": lambda name: _case(name, _qwen(), (3, 14), padding_mask=_pads(14)),
+    "softcap": lambda name: _case(name, _grouped(softcap=1.5), (2, 9)),
+    "sinks": lambda name: _case(name, _grouped(sinks=True), (2, 9)),
+    "two_sided": lambda name: _case(name, _grouped(False, window=(3, 2)), (3, 12), padding_mask=_pads(12)),
+    "relative_bias": lambda name: _case(name, _WithDistances(_grouped()), (3, 12), padding_mask=_pads(12)),
+    "dropout": lambda name: _case(name, _grouped(dropout=0.25), (2, 9)),
+    "cross": lambda name: _case(
+        name, _grouped(memory_dim=10), (3, 7), memory=(3, 11, 10), memory_padding_mask=_pads(11)
+    ),
 }

@@ -52,21 +52,21 @@ def run_passes(
 ) -> None:
     """Run `passes`, with weights and input rounded to `precision`. Reverse passes need "forward" to be among them."""
     module, record = side.twin(case.module, precision), None
-    x = rounded(case.x, precision)
+    x, options = rounded(case.x, precision), _options(case, side, precision)
     for name in (name for name in PASSES if name in passes):
         tap = _Tap(side, name, listener)
         try:
             with np.errstate(all="ignore"):  # NaN and infinity are reported with their stage
                 if name == "forward":
-                    y, record = module._record_call(side.take(x, precision), dict(case.options), tap)
+                    y, record = module._record_call(side.take(x, precision), options, tap)
                     tap.show("(output)", {"output": y})
                 elif name not in _REVERSE:
                     record = None  # the reverse passes are over, so let go of their memory
                     module._forget()
                     if name == "decode":
-                        _decode(case, module, x, tap)
+                        _decode(module, x, options, tap)
                     else:
-                        _infer(module, x, dict(case.options), tap)
+                        _infer(module, x, options, tap)
                 elif record is None:
                     listener.fail(name, "")
                 else:
@@ -82,6 +82,12 @@ def run_passes(
         step()
 
 
+def _options(case: Case, side: Side, precision: str) -> dict[str, Any]:
+    """Masks may stay on the host, but a memory is an input as x is."""
+    memory = case.options.get("memory")
+    return {**case.options, **({"memory": side.take(memory, precision)} if isinstance(memory, np.ndarray) else {})}
+
+
 def _reverse(case: Case, module: Module, record: Record, tap: "_Tap") -> None:
     side, kind, y = tap.side, _REVERSE[tap.pass_name], record.outputs[0].data
     # Multiples of 1/128 are exact in every dtype, and RandomState's stream is the same in every release of NumPy.
@@ -93,7 +99,8 @@ def _reverse(case: Case, module: Module, record: Record, tap: "_Tap") -> None:
     # What is left are the gradients that came through an unnamed step, and those that a user's own module added.
     gradients = {name: result.gradients.get(p, p.grad) for name, p in module.named_parameters()}
     module.zero_grad()
-    tap.show("(input)", {"x": result.signals[0]} | {name + PARAMETER: grad for name, grad in gradients.items()})
+    inputs = dict(zip(("x", "memory"), result.signals, strict=False))
+    tap.show("(input)", inputs | {name + PARAMETER: grad for name, grad in gradients.items()})
 
 
 def _infer(module: Module, x: NDArray[Any], options: dict[str, Any], tap: "_Tap") -> None:
@@ -103,10 +110,12 @@ def _infer(module: Module, x: NDArray[Any], options: dict[str, Any], tap: "_Tap"
     tap.show("(output)", {"output": y})
 
 
-def _decode(case: Case, module: Module, x: NDArray[Any], tap: "_Tap") -> None:
+def _decode(module: Module, x: NDArray[Any], given: dict[str, Any], tap: "_Tap") -> None:
     """Feed the tokens through a cache: a prompt, a run of several more, and then two single ones."""
     parts = [part for _, part in module.named_modules()]
-    layers = [part for part in parts if isinstance(part, SequenceLayer) and part.causal]
+    layers = [part for part in parts if isinstance(part, SequenceLayer) and part._can_cache]
+    if "memory" not in given and not any(layer.causal for layer in layers):
+        layers = []
     if not layers or any(part._is_foreign for part in parts):
         tap.listener.skip("decode", "it needs causal layers, and no module with a forward pass of its own")
         return
@@ -115,12 +124,14 @@ def _decode(case: Case, module: Module, x: NDArray[Any], tap: "_Tap") -> None:
         layer.use_cache = not cache
     length = x.shape[1]
     for start, stop in pairwise(sorted({0, length // 2, max(length - 2, 0), length - 1, length})):
-        options = {**case.options, **cache}
+        options = {**given, **cache}
         if "padding_mask" in options:
             options["padding_mask"] = np.asarray(options["padding_mask"])[:, start:stop]
         if "mask" in options:
             mask = np.asarray(options["mask"])
-            options["mask"] = np.broadcast_to(mask, (*mask.shape[:-2], length, length))[..., start:stop, :stop]
+            keys = mask.shape[-1] if "memory" in given else length
+            rows = np.broadcast_to(mask, (*mask.shape[:-2], length, keys))[..., start:stop, :]
+            options["mask"] = rows if "memory" in given else rows[..., :stop]
         tap.begin_call(start, stop)
         with tap.side.backend.decoding(_LONG_GENERATION) if stop - start == 1 else nullcontext():
             _infer(module, x[:, start:stop], options, tap)
@@ -215,7 +226,7 @@ def _raise_if_bad_input(case: Case) -> None:
     """A refusal that the reference device makes too is the caller's fault, and not the side's."""
     side = Side(get_backend("reference"), "float32")
     try:
-        side.twin(case.module, side.dtype)._record_call(side.take(case.x, side.dtype), dict(case.options))
+        side.twin(case.module, side.dtype)._record_call(side.take(case.x, side.dtype), _options(case, side, side.dtype))
     except HeadwiseError as error:
         raise error from None
 

@@ -12,6 +12,7 @@ from headwise._devices import get_backend
 from headwise._errors import ConfigError
 from headwise._modules.layer import SequenceLayer
 from headwise._modules.module import Module
+from headwise._modules.multi_head import MultiHeadAttention
 from headwise._parameter import Parameter
 from headwise._transfer import to_numpy
 from headwise.backend import Array, Backend
@@ -71,6 +72,8 @@ class Side:
             part._backend, part._dtype = self.backend, self.dtype
             if isinstance(part, SequenceLayer):
                 part.use_cache = False
+            if isinstance(part, MultiHeadAttention):
+                part.seed_dropout(0)  # so that both sides drop the same weights
         twin: Module = copies[id(module)]
         return twin
 
