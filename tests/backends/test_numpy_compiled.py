@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,25 +51,37 @@ def test_conformance_holds_at_every_size():
     window=st.none() | st.integers(1, 200),
     padded=st.booleans(),
     threads=st.integers(1, 3),
+    ahead=st.none() | st.integers(0, 200),
+    softcap=st.sampled_from([None, 0.1, 2.0, 50.0]),
+    terms=st.sets(st.sampled_from(["bias", "sinks", "relative_bias"])).map(sorted),
 )
-def test_attention_equals_the_formula(sizes, causal, window, padded, threads):
+def test_attention_equals_the_formula(sizes, causal, window, padded, threads, ahead, softcap, terms):
     batch, kv_heads, group, queries, keys, width, value_width = sizes
     rng = np.random.default_rng(sizes)
     shapes = [(kv_heads * group, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width)]
     q, k, v, grad = (rng.standard_normal((batch, *s), np.float32) for s in (*shapes, (*shapes[0][:2], value_width)))
     pads = (rng.random((batch, keys)) < 0.8, rng.integers(0, keys + 1, (batch, queries))) if padded else ()
-    seen = Visibility(causal, window if causal else None, None, *pads)
+    last_key = rng.integers(keys // 2, keys, (batch, queries)) if padded and ahead else None
+    seen = Visibility(causal, window, None, *pads, ahead=ahead, last_key=last_key)
+    heads = kv_heads * group
+    more = {"bias": (1, heads, queries, keys), "sinks": (heads,), "relative_bias": (heads, queries + keys - 1)}
+    terms = {name: rng.standard_normal(more[name], np.float32) for name in terms}
 
     def passes(backend, dtype):
-        call = AttentionCall(*(x.astype(dtype) for x in (q, k, v)), 0.3, seen)
+        options = {name: x.astype(dtype) for name, x in terms.items()}
+        call = AttentionCall(*(x.astype(dtype) for x in (q, k, v)), 0.3, seen, softcap=softcap, **options)
         out, saved = backend.attention(call, True)
         assert (saved is not None) == (backend is COMPILED)
         given = (call, out, saved)
+        signals = (
+            backend.attention_backward(grad.astype(dtype), *given, False),
+            backend.attention_backward(grad.astype(dtype), replace(call, modified=True), out, saved, False),
+            backend.attention_relevance(grad * out, *given, 1.0, False),  # a small epsilon amplifies rounding
+        )
         return [
             out,
             backend.attention_value_backward(grad.astype(dtype), *given),
-            *backend.attention_backward(grad.astype(dtype), *given, False)[:3],
-            *backend.attention_relevance(grad * out, *given, 0.1, False)[:3],
+            *(x for each in signals for x in (*each, each.sinks) if x is not None),
         ]
 
     with threadpool_limits(threads):

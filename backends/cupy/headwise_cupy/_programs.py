@@ -16,6 +16,7 @@ class Program(NamedTuple):
     real: the dtype of its arithmetic. A float32 program also reads and writes both 16-bit dtypes.
     target: for a reverse kernel of attention, the operand whose signal it computes.
     narrow, width: for tensor cores, the operands' dtype and the widest head.
+    capped: for attention's tiles, whether scores are soft-capped. Other calls do not pay registers for it.
     """
 
     file: str
@@ -23,10 +24,11 @@ class Program(NamedTuple):
     target: str | None = None
     narrow: str | None = None
     width: int | None = None
+    capped: bool = False
 
     @property
     def name(self) -> str:
-        return "-".join(str(part).lower() for part in self if part is not None)
+        return "-".join(str(part).lower() for part in self[:-1] if part is not None) + "-capped" * self.capped
 
     @property
     def needs_tensor_cores(self) -> bool:
@@ -35,6 +37,8 @@ class Program(NamedTuple):
     def source(self) -> str:
         """One text, headers included: CuPy's disk cache would not notice a change to a file that is only named."""
         lines = [f"using Real = {'double' if self.real == 'float64' else 'float'};", f"#define THREADS {THREADS}"]
+        if self.file in ("attention_forward", "attention_backward"):
+            lines.append(f"#define CAPPED {str(self.capped).lower()}")
         if self.target is not None:
             lines.append(f"#define TARGET {self.target}")
         if self.narrow is not None:
@@ -60,8 +64,10 @@ def _catalogue() -> tuple[Program, ...]:
     for real in ("float32", "float64"):
         for file in ("activation", "norm", "rope", "delta_rule"):
             programs.append(Program(file, real))
-        programs += [Program(f"attention_{part}", real) for part in ("forward", "decode", "signal")]
-        programs += [Program("attention_backward", real, target) for target in TARGETS]
+        programs += [Program(f"attention_{part}", real) for part in ("decode", "signal")]
+        for capped in (False, True):
+            programs.append(Program("attention_forward", real, capped=capped))
+            programs += [Program("attention_backward", real, target, capped=capped) for target in TARGETS]
     for narrow in ("float16", "bfloat16"):
         for width in MMA_WIDTHS:
             programs.append(Program("mma_forward", "float32", None, narrow, width))

@@ -24,6 +24,7 @@ class NumpyBackend(Kernels):
     """In a step of a long generation, float32 work on one token goes to kernels made for it."""
 
     name = "numpy"
+    attention_options = Kernels.attention_options  # a call with one is no decoding step
 
     def __reduce__(self) -> tuple[Callable[[str], Backend], tuple[str]]:
         return get_backend, ("numpy",)  # a module that is sent to another process uses that one's threads

@@ -13,6 +13,7 @@ _MOST_STRIPES = 4  # each stripe has its own sums for k and v
 
 
 class FusedAttention(TiledBackend):
+    attention_options = ("softcap", "sinks", "two_sided", "relative_bias")
     _least_fused_scores = 1 << 20  # below it, a whole model saves less time than compiling takes
     _least_fused_queries = 24  # fewer would leave most lanes idle
 
@@ -24,7 +25,7 @@ class FusedAttention(TiledBackend):
         batch, heads, query_count, _ = call.q.shape
         # Tokens before heads in memory, so that merging the heads afterwards copies nothing.
         out = _buffers.empty((batch, query_count, heads, call.v.shape[3]), np.float32).swapaxes(1, 2)
-        statistics, operands = np.empty((batch, heads, query_count, 2), np.float32), _operands(call)
+        statistics, operands = np.empty((batch, heads, query_count, 2), np.float32), _operands(call, loops.PANEL)
 
         def work(panels: Array) -> None:
             loops.forward(panels, *operands, out, statistics)
@@ -36,7 +37,7 @@ class FusedAttention(TiledBackend):
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
-        if saved is None or not self._fuses(call):
+        if saved is None or not self._fuses(call, want_bias):
             return super().attention_backward(grad, call, out, saved, want_bias)
         return self._fused_reverse(grad, call, out, saved)
 
@@ -48,25 +49,26 @@ class FusedAttention(TiledBackend):
     def attention_relevance(
         self, relevance: Array, call: AttentionCall, out: Array, saved: Any, epsilon: float, want_bias: bool
     ) -> AttentionSignals:
-        if saved is None or not self._fuses(call):
+        if saved is None or not self._fuses(call, want_bias):
             return super().attention_relevance(relevance, call, out, saved, epsilon, want_bias)
-        signal, damping = (
-            relevance / self.stabilize(2 * out, epsilon),
-            max(epsilon * abs(call.scale) / 2, LEAST_EPSILON),
-        )
-        r_q, r_k, r_v, _ = self._fused_reverse(signal, call, out, saved, damping)
+        signal = relevance / self.stabilize(2 * out, epsilon)
+        r_q, r_k, r_v, _ = signals = self._fused_reverse(signal, call, out, saved, epsilon)
         r_q *= call.q
         r_k *= call.k
         r_v *= call.v
-        return AttentionSignals(r_q, r_k, r_v)
+        if signals.sinks is not None:
+            signals.sinks *= np.where(call.sinks == -np.inf, 0, call.sinks)
+        return signals
 
-    def _fuses(self, call: AttentionCall) -> bool:
+    def _fuses(self, call: AttentionCall, want_bias: bool = False) -> bool:
+        """The signal of a bias is a sum across jobs, which the shared tiles make."""
         seen, query_count = call.visibility, call.q.shape[2]
         return (
             query_count >= self._least_fused_queries
-            and math.prod(call.q.shape[:3]) * min(call.k.shape[2], seen.window or math.inf) >= self._least_fused_scores
+            and math.prod(call.q.shape[:3]) * min(call.k.shape[2], seen.width or math.inf) >= self._least_fused_scores
             and call.q.dtype == np.float32
-            and call.bias is None
+            and not (want_bias and _is_biased(call))
+            and call.positions is None
             and seen.mask is None
         )
 
@@ -76,7 +78,7 @@ class FusedAttention(TiledBackend):
         call: AttentionCall,
         out: Array,
         statistics: Array,
-        epsilon: float = 0.0,
+        epsilon: float | None = None,
         only_values: bool = False,
     ) -> AttentionSignals:
         loops = _loops.loops("attention")
@@ -87,10 +89,12 @@ class FusedAttention(TiledBackend):
         stripes = 1 if len(panels) >= 4 * workers else workers // math.gcd(len(panels), workers)
         stripes = min(stripes, _MOST_STRIPES)
         parts = np.array_split(panels, min(_JOBS_PER_WORKER * workers, len(panels)))
-        d_q, operands = (
-            _buffers.empty_like(call.q),
-            (*_operands(call), out, statistics, _aligned(signal), epsilon, only_values),
-        )
+        rule = (0.0, 0.0, loops.RATIO if call.modified else loops.SLOPE)
+        if epsilon is not None:
+            of_product, of_sum = (max(each, LEAST_EPSILON) for each in (epsilon * abs(call.scale) / 2, epsilon))
+            rule = (of_product, of_sum * _is_biased(call), loops.RATIO)
+        operands = (*_operands(call, loops.PANEL), out, statistics, _aligned(signal), *rule, only_values)
+        d_q = _buffers.empty_like(call.q)
         d_k, d_v = (
             [
                 _buffers.aligned_zeros(batch * kv_heads * key_count * w).reshape(*call.k.shape[:3], -1)
@@ -105,7 +109,17 @@ class FusedAttention(TiledBackend):
             loops.reverse(own, *operands, d_q, d_k[stripe], d_v[stripe])
 
         self.run_jobs(work, [(part, stripe) for part in parts for stripe in range(stripes)])
-        return AttentionSignals(d_q, sum(d_k[1:], d_k[0])[..., :width], sum(d_v[1:], d_v[0])[..., :value_width])
+        totals = (sum(d_k[1:], d_k[0])[..., :width], sum(d_v[1:], d_v[0])[..., :value_width])
+        if call.sinks is None or only_values:
+            return AttentionSignals(d_q, *totals)
+        peak, inverse = statistics[..., 0], statistics[..., 1]
+        with np.errstate(over="ignore"):  # the peak of a query that sees nothing is the lowest float
+            sunk = np.exp(call.sinks[:, None] - peak) * inverse * np.einsum("nhld,nhld->nhl", signal, out)
+        return AttentionSignals(d_q, *totals, sinks=-np.sum(sunk, axis=(0, 2), where=inverse != 0))
+
+
+def _is_biased(call: AttentionCall) -> bool:
+    return call.bias is not None or call.relative_bias is not None
 
 
 def _panels(call: AttentionCall, size: int) -> Array:
@@ -114,8 +128,8 @@ def _panels(call: AttentionCall, size: int) -> Array:
     return np.stack(np.meshgrid(*map(np.arange, (batch, heads)), np.arange(0, query_count, size), indexing="ij"), -1)
 
 
-def _operands(call: AttentionCall) -> tuple[Any, ...]:
-    """q, k, v, the scale, each query's first key and the one past its last, and which keys are real."""
+def _operands(call: AttentionCall, panel: int) -> tuple[Any, ...]:
+    """q, k, v, the scale, each query's first key and the one past its last, which keys are real, and the other terms."""
     seen, (batch, _, query_count, _), key_count = call.visibility, call.q.shape, call.k.shape[2]
     own = np.arange(key_count - query_count, key_count)
     bounds = np.zeros((batch, query_count, 2), np.int64)
@@ -123,9 +137,19 @@ def _operands(call: AttentionCall) -> tuple[Any, ...]:
         bounds[..., 0] = np.maximum(own - min(seen.window, key_count) + 1, 0)
     if seen.first_key is not None:
         np.maximum(bounds[..., 0], seen.first_key, out=bounds[..., 0])
-    bounds[..., 1] = own + 1 if seen.causal else key_count
+    bounds[..., 1] = key_count
+    if seen.reach is not None:
+        bounds[..., 1] = np.minimum(own + min(seen.reach, query_count) + 1, key_count)
+    if seen.last_key is not None:
+        np.minimum(bounds[..., 1], seen.last_key + 1, out=bounds[..., 1])
     real = np.broadcast_to(True if seen.key_mask is None else seen.key_mask, (batch, key_count))
-    return _aligned(call.q), _packed(call.k), _packed(call.v), call.scale, bounds, real
+    bias, line, sinks = (np.empty((0,) * axes, np.float32) for axes in (4, 2, 1))
+    if call.bias is not None:
+        bias = np.broadcast_to(_aligned(call.bias), (*call.q.shape[:3], key_count))
+    if call.relative_bias is not None:
+        line = np.ascontiguousarray(np.pad(call.relative_bias[:, ::-1], ((0, 0), (0, panel))))
+    terms = (call.softcap or 0.0, bias, line, sinks if call.sinks is None else _aligned(call.sinks))
+    return _aligned(call.q), _packed(call.k), _packed(call.v), call.scale, bounds, real, *terms
 
 
 def _aligned(x: Array) -> Array:

@@ -31,6 +31,7 @@ class TorchBackend(TiledBackend):
     """Fused SDPA wherever torch has a fused kernel for the call, and the shared tiled code elsewhere."""
 
     xp = array_api_compat.torch
+    attention_options = ("two_sided",)
 
     def __init__(self, device: str = "cpu") -> None:
         try:
@@ -157,10 +158,6 @@ class TorchBackend(TiledBackend):
         if call.is_decoding_step and self.device.type == "cpu" and call.q.dtype not in _HALVES:
             return super().attention(call, keep)  # two plain products read the cache once for each group of heads
         return _sdpa.forward(self, call, keep) or super().attention(call, keep)
-
-    def attention_weights(self, call: AttentionCall) -> Array:
-        with self.guard():  # they are asked for after the operation
-            return super().attention_weights(call)
 
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool

@@ -89,7 +89,7 @@ def _is_finite(call: AttentionCall) -> bool:
 def _whole(call: AttentionCall) -> _Band | None:
     """The call as one band with no mask, if it can be. SDPA's own `is_causal` aligns the first query and key."""
     seen, query_count, key_count = call.visibility, call.q.shape[2], call.k.shape[2]
-    if not seen.is_banded or (seen.window is not None and seen.window < key_count):
+    if not seen.is_banded or seen.ahead is not None or (seen.window is not None and seen.window < key_count):
         return None
     if seen.causal and query_count not in (1, key_count):
         return None

@@ -63,7 +63,8 @@ KERNEL attention_decode(Index first_block, Call call, Tensor parts, Tensor part_
         Real peak = minus_infinity(), total = 0;
 #pragma unroll 1
         for (int key = lane; key < stop; key += 32) {
-            weights[r][key] = call.score(weights[r][key], call.offset(n, head_of(r), query_of(r), first_key + key));
+            const Real raw = weights[r][key], offset = call.offset(n, head_of(r), query_of(r), first_key + key);
+            weights[r][key] = call.cap != 0 ? call.capped_score(raw, offset) : call.score(raw, offset);
             peak = fmax(peak, weights[r][key]);
         }
         peak = team_max(peak, 32);
@@ -113,7 +114,7 @@ KERNEL attention_decode(Index first_block, Call call, Tensor parts, Tensor part_
 }
 
 // One block for each row of out, (N, H, Lq, Dv).
-KERNEL attention_merge(Index first_block, Tensor parts, Tensor part_statistics, Tensor out) {
+KERNEL attention_merge(Index first_block, Tensor parts, Tensor part_statistics, Tensor sinks, Tensor out) {
     const Row row(first_block + blockIdx.x, out);
     const Index head = row.a * out.shape[1] + row.b;
     const Real* pairs = part_statistics.as<Real>() + part_statistics.at(head, row.c);
@@ -129,6 +130,6 @@ KERNEL attention_merge(Index first_block, Tensor parts, Tensor part_statistics, 
             total += weight * pairs[2 * s + 1];
             sum += weight * parts.as<Real>()[parts.at(head, row.c, s, c)];
         }
-        store(out, row.in(out) + c * out.stride[3], normalised(sum, inverse_of(total)));
+        store(out, row.in(out) + c * out.stride[3], normalised(sum, inverse_of(total, sinks, row.b, shift)));
     }
 }

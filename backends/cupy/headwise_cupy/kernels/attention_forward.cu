@@ -41,7 +41,7 @@ KERNEL attention_forward(Index first_block, Call call, Tensor out, Tensor statis
 
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
-        const Real inverse = inverse_of(team_sum(total[i], 16));
+        const Real inverse = inverse_of(team_sum(total[i], 16), call.sinks, queries.head, peak[i]);
 #pragma unroll
         for (int e = 0; e < CHUNKS * PACK; ++e)
             sums[e / PACK][i][e % PACK] = normalised(sums[e / PACK][i][e % PACK], inverse);

@@ -3,8 +3,8 @@
 
 // With epsilon > 0, `incoming` is relevance and the signal is R / stab(2 O). Otherwise it is the gradient itself.
 // A query that sees no key gets zeros. saved is (N, H, Lq, 2) and statistics (N, H, Lq, 4). 32 threads share a row.
-KERNEL attention_signal(Index first_block, Tensor incoming, Tensor out, Tensor saved, double epsilon, Tensor signal,
-                        Tensor statistics) {
+KERNEL attention_signal(Index first_block, Tensor incoming, Tensor out, Tensor saved, Tensor sinks, double epsilon,
+                        Tensor signal, Tensor statistics) {
     const Index number = (first_block + blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
     const bool live = number < out.rows();
     const Row row(live ? number : 0, out);
@@ -19,6 +19,7 @@ KERNEL attention_signal(Index first_block, Tensor incoming, Tensor out, Tensor s
         along += load(signal, at) * o;  // as rounded, so that it cancels against the products of the next kernel
     }
     along = team_sum(along, 32);
+    const Real sunk = sinks.data && inverse != 0 ? -sink_term(sinks, row.b, shift) * inverse * along : 0;
     if (live && threadIdx.x % 32 == 0)
-        write_four(statistics.as<Real>() + row.in(statistics), {{shift, inverse, along}});
+        write_four(statistics.as<Real>() + row.in(statistics), {{shift, inverse, along, sunk}});
 }

@@ -69,7 +69,8 @@ DEVICE void score_tile(Scores& scores, const Scores& raw, const Call& call, Rows
 #pragma unroll
     for (int e = 0; e < PACK * PACK; ++e) {
         const int i = e / PACK, j = e % PACK;
-        scores[i][j] = call.score(raw[i][j], plain ? 0 : tile[own_row(i) * PITCH + other_row(j)]);
+        const Real offset = plain ? 0 : tile[own_row(i) * PITCH + other_row(j)];
+        scores[i][j] = CAPPED ? call.capped_score(raw[i][j], offset) : call.score(raw[i][j], offset);
     }
 }
 

@@ -1,4 +1,4 @@
-// attention_backward on tensor cores. It takes no bias, and its signal has the 16-bit dtype of the operands.
+// attention_backward on tensor cores. It takes no bias or soft cap, and its signal has the dtype of the operands.
 #include "mma_tiles.cuh"
 
 constexpr bool BY_KEY = TARGET != QUERY;

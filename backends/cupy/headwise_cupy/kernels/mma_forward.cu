@@ -1,4 +1,4 @@
-// attention_forward on tensor cores. It takes no bias.
+// attention_forward on tensor cores. It takes no bias or soft cap.
 #include "mma_tiles.cuh"
 
 KERNEL mma_forward(Index first_block, Call call, Tensor out, Tensor statistics) {
@@ -53,7 +53,7 @@ KERNEL mma_forward(Index first_block, Call call, Tensor out, Tensor statistics) 
 
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        const float inverse = inverse_of(team_sum(total[i], 4));
+        const float inverse = inverse_of(team_sum(total[i], 4), call.sinks, queries.head, peak[i]);
 #pragma unroll
         for (int e = 0; e < WIDTH / 4; ++e)
             sums[e / 2][2 * i + e % 2] = normalised(sums[e / 2][2 * i + e % 2], inverse);

@@ -2,6 +2,9 @@
 
 Scores are held as (keys, queries), with one query in each lane. So the softmax needs no sum across lanes, and keys and
 values are read where they lie. Query i sees the keys j with `bounds[i, 0] <= j < bounds[i, 1]` and `real[j]`.
+
+The other terms of a softmax are `limit`, the soft cap or 0; `bias`, (N, H, Lq, Lk); `line`, the relative bias, reversed
+and with PANEL more columns; and `sinks`. An array that is absent is empty.
 """
 
 import math
@@ -11,10 +14,10 @@ from numba import types
 
 from headwise.backend import Array
 from headwise_numpy._compiled import copies
+from headwise_numpy._compiled import scores as shaping
 from headwise_numpy._compiled.product import product
 from headwise_numpy._compiled.vectors import (
     LANES,
-    absolute,
     array,
     compiled,
     exp,
@@ -28,11 +31,13 @@ from headwise_numpy._compiled.vectors import (
 )
 
 PANEL = 32  # queries
+SLOPE, RATIO = shaping.SLOPE, shaping.RATIO
 _BLOCK = 144  # keys: their scores and their rows of k or v fit the first cache
 _LOWEST = float(np.finfo(np.float32).min)
 _TINY = 1e-30  # only a query that sees no key has a total, or an inverse of it, below this
 _IN, _OUT, _BOUNDS, _REAL = array(4), array(4, written=True), array(3, dtype="int64"), array(2, dtype="boolean")
 _SCRATCH = array(2, "C", written=True)
+_TERMS = (types.float32, _IN, array(2, "C"), array(1))
 
 
 @helper
@@ -42,6 +47,18 @@ def _seen_by_any(bounds: Array) -> tuple[int, int]:
         if bounds[i, 0] < bounds[i, 1]:
             start, stop = min(start, bounds[i, 0]), max(stop, bounds[i, 1])
     return start, stop
+
+
+@helper
+def _add_biases(
+    scores: Array, room: Array, bias: Array, line: Array, at: tuple[int, int, int, int, int], key_count: int
+) -> None:
+    n, h, first, start, stop = at
+    if bias.size:
+        copies.transpose(bias[n, h, first : first + PANEL, start:stop], room)
+        shaping.add(scores, stop - start, room)
+    if line.size:
+        shaping.add_relative(scores, stop - start, line, h, first - start + key_count - 1)
 
 
 @compiled(_SCRATCH, array(2, dtype="int64"), array(1, dtype="boolean"), types.intp, types.intp)
@@ -77,7 +94,7 @@ def _softmax_step(scores: Array, count: int, running: Array, sums: Array) -> Non
             store(sums, d, at, load(sums, d, at) * fading)
 
 
-@compiled(array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _OUT, _OUT)
+@compiled(array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, *_TERMS, _OUT, _OUT)
 def forward(
     panels: Array,
     q: Array,
@@ -86,12 +103,17 @@ def forward(
     scale: float,
     bounds: Array,
     real: Array,
+    limit: float,
+    bias: Array,
+    line: Array,
+    sinks: Array,
     out: Array,
     statistics: Array,
 ) -> None:
     """Each of `panels` is a sample, a head and a first query. `statistics` gets each query's peak and 1 / total."""
     q_rows, q_lanes = scratch(PANEL, q.shape[3]), scratch(q.shape[3], PANEL)
     sums, scores, running = scratch(v.shape[3], PANEL), scratch(_BLOCK, PANEL), scratch(2, PANEL)
+    room = scratch(_BLOCK, PANEL)
     for p in range(len(panels)):
         n, h, first = panels[p, 0], panels[p, 1], panels[p, 2]
         kv, seen = h // (q.shape[1] // k.shape[1]), bounds[n, first : first + PANEL]
@@ -106,38 +128,48 @@ def forward(
         for start in range(low, high, _BLOCK):
             stop = min(start + _BLOCK, high)
             product(k[n, kv, start:stop], q_lanes, scores, False)
+            if limit:
+                shaping.cap(scores, room, stop - start, limit, shaping.FORWARD, np.float32(0))
+            _add_biases(scores, room, bias, line, (n, h, first, start, stop), k.shape[2])
             _hide(scores, seen, real[n], start, stop)
             _softmax_step(scores, stop - start, running, sums)
             product(v[n, kv, start:stop].T, scores[: stop - start], sums, True)
         for at in range(0, PANEL, LANES):
-            total = load(running, 1, at)
-            inverse = where_less(total, _TINY, 0, 1 / total)
+            before, total = load(running, 0, at), load(running, 1, at)
+            sink = sinks[h] if sinks.size else -math.inf
+            peak = where_less(before, sink, sink, before)
+            fading = exp(before - peak)
+            inverse = where_less(total, _TINY, 0, 1 / (total * fading + exp(sink - peak)))
+            store(running, 0, at, peak)
             store(running, 1, at, inverse)
             for d in range(len(sums)):
-                store(sums, d, at, where_less(total, _TINY, 0, load(sums, d, at) * inverse))
+                store(sums, d, at, where_less(total, _TINY, 0, load(sums, d, at) * (fading * inverse)))
         copies.transpose(running[:, : len(seen)], statistics[n, h, first:])
         copies.transpose(sums[:, : len(seen)], out[n, h, first:])
 
 
-@compiled(_SCRATCH, _SCRATCH, types.intp, _SCRATCH, types.float32)
-def _softmax_reverse(scores: Array, d_scores: Array, count: int, by_query: Array, epsilon: float) -> None:
-    """Turn scores into weights, and the weights' signal into the scores'. `by_query` has peaks and `signal . out`."""
+@compiled(_SCRATCH, _SCRATCH, types.intp, _SCRATCH, _SCRATCH, types.float32)
+def _softmax_reverse(
+    scores: Array, d_scores: Array, count: int, by_query: Array, factors: Array, epsilon: float
+) -> None:
+    """Turn scores into weights, and the weights' signal into the product's. `by_query` has peaks and `signal . out`."""
     for at in range(0, PANEL, LANES):
         peak, along = load(by_query, 0, at), load(by_query, 1, at)
         for j in range(count):
             score = load(scores, j, at)
             weight = exp(score - peak)
             signal = (load(d_scores, j, at) - along) * weight
-            if epsilon:  # s / (2s + eps sign(s))
-                size = absolute(score)
-                signal = signal * where_less(score, _LOWEST, 0, 0.5 * size / (size + epsilon))
+            if len(factors):
+                signal = signal * where_less(score, _LOWEST, 0, load(factors, j, at))
+            if epsilon:
+                signal = signal * shaping.damping(score, epsilon)
             store(scores, j, at, weight)
             store(d_scores, j, at, signal)
 
 
 @compiled(
-    *[array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, _IN, _IN, _IN, types.float32],
-    *[types.boolean, _OUT, *[array(4, "C", written=True)] * 2],
+    *[array(2, dtype="int64"), _IN, _IN, _IN, types.float32, _BOUNDS, _REAL, *_TERMS, _IN, _IN, _IN, types.float32],
+    *[types.float32, types.intp, types.boolean, _OUT, *[array(4, "C", written=True)] * 2],
 )
 def reverse(
     panels: Array,
@@ -147,21 +179,33 @@ def reverse(
     scale: float,
     bounds: Array,
     real: Array,
+    limit: float,
+    bias: Array,
+    line: Array,
+    sinks: Array,
     out: Array,
     statistics: Array,
     signal: Array,
     epsilon: float,
+    sum_epsilon: float,
+    back: int,
     only_values: bool,
     d_q: Array,
     d_k: Array,
     d_v: Array,
 ) -> None:
-    """Set `d_q`, and add to `d_k` and `d_v`, which are padded to whole vectors. `epsilon` asks for the exact rule."""
+    """Set `d_q`, and add to `d_k` and `d_v`, which are padded to whole vectors.
+
+    `epsilon` asks for the exact rule on the scaled product, and `sum_epsilon` on its sum with a bias. `back` is the
+    cap's factor.
+    """
     width, value_width = q.shape[3], v.shape[3]
     q_rows, q_lanes, d_q_lanes = scratch(PANEL, width), scratch(width, PANEL), scratch(width, PANEL)
     signal_rows, signal_lanes = scratch(PANEL, value_width), scratch(value_width, PANEL)
     out_lanes, by_query = scratch(value_width, PANEL), scratch(2, PANEL)
     scores, d_scores = scratch(_BLOCK, PANEL), scratch(_BLOCK, PANEL)
+    factors, room = scratch(_BLOCK, PANEL), scratch(_BLOCK, PANEL)
+    has_factors = limit != 0 or epsilon != 0
     for p in range(len(panels)):
         n, h, first = panels[p, 0], panels[p, 1], panels[p, 2]
         kv, seen = h // (q.shape[1] // k.shape[1]), bounds[n, first : first + PANEL]
@@ -187,10 +231,13 @@ def reverse(
             stop = min(start + _BLOCK, high)
             keys, size = k[n, kv, start:stop], stop - start
             product(keys, q_lanes, scores, False)
+            if has_factors:
+                shaping.cap(scores, factors, size, limit, back, epsilon)
+            _add_biases(scores, room, bias, line, (n, h, first, start, stop), k.shape[2])
             _hide(scores, seen, real[n], start, stop)
             if not only_values:
                 product(v[n, kv, start:stop], signal_lanes, d_scores, False)
-            _softmax_reverse(scores, d_scores, size, by_query, epsilon)
+            _softmax_reverse(scores, d_scores, size, by_query, factors[: size * has_factors], sum_epsilon)
             product(scores[:size, :count], signal_rows, d_v[n, kv, start:stop], True)
             if not only_values:
                 product(d_scores[:size, :count], q_rows, d_k[n, kv, start:stop], True)
