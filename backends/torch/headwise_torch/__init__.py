@@ -3,13 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["TorchModule", "as_torch_module", "from_torch_attention"]
+__all__ = ["MultiheadAttention", "TorchModule", "as_torch_module", "from_torch_attention"]
 
 if TYPE_CHECKING:
     from headwise_torch._bridge import TorchModule, as_torch_module
+    from headwise_torch._drop_in import MultiheadAttention
     from headwise_torch._torch_attention import from_torch_attention
 else:
-    _HOMES = {"TorchModule": "_bridge", "as_torch_module": "_bridge", "from_torch_attention": "_torch_attention"}
+    _HOMES = {
+        "MultiheadAttention": "_drop_in",
+        "TorchModule": "_bridge",
+        "as_torch_module": "_bridge",
+        "from_torch_attention": "_torch_attention",
+    }
 
     def __getattr__(name):
         """Finding the plugin imports this package, and must not cost an import of torch."""

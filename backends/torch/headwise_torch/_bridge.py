@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from headwise import ConfigError, DeviceError, Module, inference
+from headwise import ConfigError, DeviceError, Module, MultiHeadAttention, inference
 from headwise.passes import Pass, forget, record
 from headwise_torch._backend import TorchBackend
 from headwise_torch._holders import Holder, check_unchanged
@@ -30,6 +30,9 @@ class TorchModule(Holder):
         _check_on_torch(module)
         super().__init__({name: SharedParameter.adopt(parameter) for name, parameter in module.named_parameters()})
         self.headwise_module = module
+        for _, part in module.named_modules():
+            if isinstance(part, MultiHeadAttention):
+                part.seed_dropout(None)  # a checkpoint restores torch's generator before its second run, and no other
         super().train(module.is_training)
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
@@ -44,16 +47,18 @@ class TorchModule(Holder):
             raise DeviceError("the module left torch, which ended the sharing; call as_torch_module on it again")
         if not isinstance(x, Tensor):
             raise DeviceError(f"x must be a torch.Tensor, got a {type(x).__name__}")
-        if tensors and torch.is_autocast_enabled(x.device.type) and x.is_floating_point():
-            x = x.to(tensors[0].dtype)
+        inputs = [x, options.pop("memory")] if isinstance(options.get("memory"), Tensor) else [x]
+        if tensors and torch.is_autocast_enabled(x.device.type):
+            inputs = [each.to(tensors[0].dtype) if each.is_floating_point() else each for each in inputs]
+        x, memory = (*inputs, None)[:2]
         with standing_in(parameters, tensors), torch.autocast(x.device.type, enabled=False):
             _follow(module, tensors[0] if tensors else x)
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *tensors)):
-                y: Tensor = _Call.apply(module, parameters, options, x, *tensors)  # type: ignore[no-untyped-call]
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *tensors)):
+                y: Tensor = _Call.apply(module, parameters, options, x, memory, *tensors)  # type: ignore[no-untyped-call]
             else:
                 with inference():
-                    y = module(x, **options)
-        return mark(y) if is_marked(x) and torch.is_grad_enabled() else y
+                    y = module(x, **_with_memory(options, memory))
+        return mark(y) if any(map(is_marked, inputs)) and torch.is_grad_enabled() else y
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -89,11 +94,12 @@ class _Call(torch.autograd.Function):
         parameters: Sequence[SharedParameter],
         options: dict[str, Any],
         x: Tensor,
+        memory: Tensor | None,
         *tensors: Tensor,
     ) -> Any:
         # The kernels' own small graphs belong to the record: an outer checkpoint must not run again for each.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            y, ctx.record = record(module, x, **options)
+            y, ctx.record = record(module, x, **_with_memory(options, memory))
         ctx.parameters = parameters
         ctx.save_for_backward(*tensors)  # so that autograd notices a change in place before the backward pass
         return y
@@ -102,7 +108,7 @@ class _Call(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         parameters = ctx.parameters
-        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[4:], strict=True)
+        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[5:], strict=True)
         if ctx.record is None:
             raise RuntimeError("this call has been through a backward pass already; give that one retain_graph=True")
         tensors = [tensor.detach().requires_grad_(needed) for tensor, needed in wanted]
@@ -112,7 +118,11 @@ class _Call(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.record.release()  # or the activations would last as long as the loss does
             ctx.record = None
-        return None, None, None, result.signals[0], *gradients
+        return None, None, None, *(*result.signals, None)[:2], *gradients
+
+
+def _with_memory(options: dict[str, Any], memory: Tensor | None) -> dict[str, Any]:
+    return options if memory is None else options | {"memory": memory.detach()}
 
 
 def _total(returned: Tensor | None, added: Tensor | None) -> Tensor | None:
