@@ -17,6 +17,8 @@ SMALL, MOST_SIZE = 16, 256
 LARGER = (
     "kernel.attention.*.65/",
     ".1x",
+    "attention.s*.33x150/",
+    "two_sided.33x150/",
     ".140x7/",
     ".9x130/",
     "width_192_128",

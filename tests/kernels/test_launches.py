@@ -39,7 +39,7 @@ def check_attention(rng, device, dtype, shapes, **options):
 def test_attention_of_any_shape(machine, data, dtype, causal):
     queries, keys, width, value_width = (data.draw(st.integers(1, most)) for most in (140, 140, 17, 17))
     width, value_width = (size * data.draw(st.sampled_from([1, 8])) for size in (width, value_width))
-    window = data.draw(st.none() | st.integers(1, 150)) if causal else None
+    window = data.draw(st.none() | (st.integers(1, 150) if causal else st.tuples(*[st.integers(0, 80)] * 2)))
     shapes = (1, 2, queries, width), (1, 1, keys, width), (1, 1, keys, value_width)
     check_attention(np.random.default_rng(0), "cupy:tensor-cores", dtype, shapes, causal=causal, window=window)
 
@@ -51,6 +51,18 @@ def test_tensor_cores_over_several_blocks_with_unmasked_tiles(machine, rng, dtyp
     # Relevance does not fit float16's range, so there it takes the plain kernel.
     expected = {"mma_backward": 6} if dtype == "bfloat16" else {"mma_backward": 3, "attention_backward": 3}
     assert machine.launches == {"mma_forward": 1, "attention_signal": 2, **expected}
+
+
+def test_options_reach_the_fused_kernels(machine, rng):
+    shapes = [(1, 2, 20, 64)] * 3
+    (*ours, sinks), (*host, host_sinks) = pair(rng, "bfloat16", *shapes, (2,))
+    out, pull = F.vjp(F.attention, *ours, sinks=sinks, window=(3, 2), wrt="sinks", device="cupy:tensor-cores")
+    right, truth = F.vjp(F.attention, *host, sinks=host_sinks, window=(3, 2), wrt="sinks", device="reference")
+    for found, expected in zip((out, *pull.backward(ours[0])), (right, *truth.backward(host[0])), strict=True):
+        assert relative_error(found, expected) < tolerance("backward", "bfloat16")
+    check_attention(rng, "cupy:tensor-cores", "bfloat16", shapes, softcap=1.0)
+    launches = {"mma_forward": 1, "mma_backward": 3, "attention_forward": 1, "attention_backward": 6}
+    assert machine.launches == {"attention_signal": 3, **launches}
 
 
 def test_tensor_cores_are_opt_in(machine, rng):

@@ -68,7 +68,7 @@ def test_generation_past_the_context(tiny):
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_theta": 5.0}, "rope_theta is given twice"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral'"),
         ({"hidden_size": "24"}, "hidden_size must be a positive integer"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"num_hidden_layers": 1}, r"no use for 9 of the tensors, such as model\.layers\.1"),

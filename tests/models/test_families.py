@@ -16,6 +16,9 @@ from tiny_models import LLAMA_SIZES, save_random, save_tiny
 IDS = torch.tensor(np.random.default_rng(0).integers(1, 256, (2, 20)))
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 32, "rope_theta": 100.0}
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 4.0], "rope_theta": 100.0}
+LONGROPE["original_max_position_embeddings"] = 8
 CASES = {
     "gpt2": ("GPT2", {}),
     "gpt2_options": (
@@ -40,6 +43,7 @@ CASES = {
     ),
     "llama_biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama3": ("Llama", {"head_dim": 16, "rope_parameters": LLAMA3 | ORIGINAL}),
+    "llama_longrope": ("Llama", {"head_dim": 4, "rope_parameters": LONGROPE}),
     "llama_linear": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}}),
     "mistral": ("Mistral", {"sliding_window": 5}),
     "mistral_no_window": ("Mistral", {"sliding_window": None}),
@@ -112,3 +116,11 @@ def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path):
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, tmp_path / "model.safetensors")
     assert relative_error(load(tmp_path).logits(IDS), peer(IDS).logits) < 1e-5
+
+
+def test_dynamic_rope_gives_the_same_logits_and_refuses_to_generate_from_a_stale_cache(tmp_path):
+    peer, ids = save_tiny("Llama", tmp_path, max_position_embeddings=12, rope_parameters=DYNAMIC), list(range(20))
+    model = load(tmp_path)
+    assert relative_error(model.logits([ids]), peer(torch.tensor([ids])).logits) < 1e-5
+    with pytest.raises(hw.StateError, match="dynamic RoPE scaling changes its frequencies past 12 tokens"):
+        model.generate(ids, max_new_tokens=3, stop_at_eos=False)

@@ -16,7 +16,7 @@ class Program(NamedTuple):
     real: the dtype of its arithmetic. A float32 program also reads and writes both 16-bit dtypes.
     target: for a reverse kernel of attention, the operand whose signal it computes.
     narrow, width: for tensor cores, the operands' dtype and the widest head.
-    capped: for attention's tiles, whether scores are soft-capped. Other calls do not pay registers for it.
+    options: for attention's tiles, whether it takes a soft cap and sinks. Other calls pay no registers for them.
     """
 
     file: str
@@ -24,11 +24,11 @@ class Program(NamedTuple):
     target: str | None = None
     narrow: str | None = None
     width: int | None = None
-    capped: bool = False
+    options: bool = False
 
     @property
     def name(self) -> str:
-        return "-".join(str(part).lower() for part in self[:-1] if part is not None) + "-capped" * self.capped
+        return "-".join(str(part).lower() for part in self[:-1] if part is not None) + "-options" * self.options
 
     @property
     def needs_tensor_cores(self) -> bool:
@@ -38,7 +38,7 @@ class Program(NamedTuple):
         """One text, headers included: CuPy's disk cache would not notice a change to a file that is only named."""
         lines = [f"using Real = {'double' if self.real == 'float64' else 'float'};", f"#define THREADS {THREADS}"]
         if self.file in ("attention_forward", "attention_backward"):
-            lines.append(f"#define CAPPED {str(self.capped).lower()}")
+            lines.append(f"#define OPTIONS {str(self.options).lower()}")
         if self.target is not None:
             lines.append(f"#define TARGET {self.target}")
         if self.narrow is not None:
@@ -65,9 +65,9 @@ def _catalogue() -> tuple[Program, ...]:
         for file in ("activation", "norm", "rope", "delta_rule"):
             programs.append(Program(file, real))
         programs += [Program(f"attention_{part}", real) for part in ("decode", "signal")]
-        for capped in (False, True):
-            programs.append(Program("attention_forward", real, capped=capped))
-            programs += [Program("attention_backward", real, target, capped=capped) for target in TARGETS]
+        for options in (False, True):
+            programs.append(Program("attention_forward", real, options=options))
+            programs += [Program("attention_backward", real, target, options=options) for target in TARGETS]
     for narrow in ("float16", "bfloat16"):
         for width in MMA_WIDTHS:
             programs.append(Program("mma_forward", "float32", None, narrow, width))

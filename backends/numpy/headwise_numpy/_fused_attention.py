@@ -56,7 +56,7 @@ class FusedAttention(TiledBackend):
         r_q *= call.q
         r_k *= call.k
         r_v *= call.v
-        if signals.sinks is not None:
+        if call.sinks is not None:
             signals.sinks *= np.where(call.sinks == -np.inf, 0, call.sinks)
         return signals
 
@@ -129,7 +129,7 @@ def _panels(call: AttentionCall, size: int) -> Array:
 
 
 def _operands(call: AttentionCall, panel: int) -> tuple[Any, ...]:
-    """q, k, v, the scale, each query's first key and the one past its last, which keys are real, and the other terms."""
+    """q, k, v, the scale, each query's first key and the one past its last, the real keys, and the other terms."""
     seen, (batch, _, query_count, _), key_count = call.visibility, call.q.shape, call.k.shape[2]
     own = np.arange(key_count - query_count, key_count)
     bounds = np.zeros((batch, query_count, 2), np.int64)

@@ -50,7 +50,7 @@ class TorchModule(Holder):
         inputs = [x, options.pop("memory")] if isinstance(options.get("memory"), Tensor) else [x]
         if tensors and torch.is_autocast_enabled(x.device.type):
             inputs = [each.to(tensors[0].dtype) if each.is_floating_point() else each for each in inputs]
-        x, memory = (*inputs, None)[:2]
+        x, memory = inputs[0], inputs[1] if len(inputs) > 1 else None
         with standing_in(parameters, tensors), torch.autocast(x.device.type, enabled=False):
             _follow(module, tensors[0] if tensors else x)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *tensors)):

@@ -83,7 +83,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         for x, weight, bias in zip((query, key, value), weights, biases, strict=True):
             y = functional.linear(x, weight, bias)
             y = y[None] if not batched else y if self.batch_first else y.transpose(0, 1)
-            heads.append(y.unflatten(2, (self.num_heads, -1)).transpose(1, 2))
+            heads.append(y.reshape(*y.shape[:2], self.num_heads, -1).transpose(1, 2))
         return heads
 
     def _with_added_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +121,7 @@ def _score_terms(padding: Tensor | None, mask: Tensor | None, batched: bool, q: 
         terms.append(padding.reshape(batch, 1, 1, keys))
     if mask is not None:
         has_shape("attn_mask", mask.shape, *[batch * heads] * (mask.dim() != 2), queries, keys)
-        terms.append(mask if mask.dim() == 2 else mask.unflatten(0, (batch, heads)))
+        terms.append(mask if mask.dim() == 2 else mask.reshape(batch, heads, queries, keys))
     return terms
 
 

@@ -62,9 +62,9 @@ def _anchor(function: Function) -> None:
         ]
 
     def relevance(a: dict[str, Any], arriving: Any, rule: Rule) -> dict[str, Any]:
-        shares = [each.relevance(r, rule) for each, r in zip(samples(a), arriving, strict=True)]
+        shares = [each.shares(r, rule) for each, r in zip(samples(a), arriving, strict=True)]
         summed_over = {"bias": 1, "sinks": 0, "relative_bias": 0}  # the axis along which each is shared
-        totals = {name: np.sum([getattr(s, name) for s in shares], summed_over.get(name, ())) for name in a}
+        totals = {name: np.sum([s[name] for s in shares], summed_over.get(name, ())) for name in a}
         return totals | ({"bias": totals["bias"][:, None]} if "bias" in a else {})
 
     against_oracle(function, lambda a: [each.output for each in samples(a)], relevance)
@@ -109,7 +109,7 @@ for _name, _queries, _window in (
 def _(trial: Trial) -> None:
     q, v = trial.put(np.zeros((1, 1, 4, 1))), trial.put([[[[3.0], [6.0], [12.0], [27.0]]]])
     found = hw.functional.attention(q, q, v, window=(1, 2), device=trial.backend)
-    trial.close("output", found, [[[[7], [12], [15], [19.5]]]])
+    trial.close("output", found, np.reshape([7, 12, 15, 19.5], (1, 1, 4, 1)))
 
 
 @case("extremes/attention/sinks_and_caps", size=3)
@@ -131,7 +131,7 @@ class _WithDistances(hw.MultiHeadAttention):
         super().__init__(*sizes, **options)
         self.distances = Initializer(self, 0, "xavier").weight(self.num_heads, 7)
 
-    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:  # type: ignore[override]
+    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
         return super().wire(tape, x, relative_bias=tape.parameter(self.distances), **options)
 
 

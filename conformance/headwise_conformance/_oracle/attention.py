@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headwise_conformance._oracle.rules import (
     Matrix,
@@ -29,8 +29,6 @@ class Shares(NamedTuple):
     k: Heads
     v: Heads
     bias: Heads
-    sinks: Vector
-    relative_bias: Matrix
 
 
 def split_heads(x: Matrix, count: int) -> Heads:
@@ -105,11 +103,15 @@ class Attention:
         self.output = [product(self.weights[head], v[kv]) for head, kv in enumerate(self.shared)]
 
     def relevance(self, relevance: Heads, rule: Rule) -> Shares:
-        per_head = [self._head_relevance(head, arriving, rule) for head, arriving in enumerate(relevance)]
+        return Shares(*map(self.shares(relevance, rule).__getitem__, Shares._fields))
+
+    def shares(self, relevance: Heads, rule: Rule) -> dict[str, Any]:
+        """The relevance of every operand, by name."""
+        per_head: list[Any] = [self._head_relevance(head, arriving, rule) for head, arriving in enumerate(relevance)]
         groups = [[per_head[h] for h, kv in enumerate(self.shared) if kv == own] for own in range(len(self.k))]
         r_k, r_v = ([added(*(parts[index] for parts in group)) for group in groups] for index in (1, 2))
-        r_q, _, _, r_bias, r_sinks, r_relative = map(list, zip(*per_head, strict=True))
-        return Shares(r_q, r_k, r_v, r_bias, r_sinks, r_relative)
+        names = (*Shares._fields, "sinks", "relative_bias")
+        return {name: [parts[i] for parts in per_head] for i, name in enumerate(names)} | {"k": r_k, "v": r_v}
 
     def _terms(self, head: int, i: int, j: int) -> tuple[float, float, float]:
         """Of a score: the scaled and capped product, the bias and the relative bias."""

@@ -64,7 +64,8 @@ class KeyValueCache(TokenCache):
         new = kept if given.value is None else given.value.data
         same = tuple(new.shape) == tuple(kept.shape)
         if same and padding_mask is not None:
-            same = np.array_equal(*(True if each is None else each.real for each in (given.padding, padding)))
+            masks = [np.True_ if each is None else each.real for each in (given.padding, padding)]
+            same = np.array_equal(masks[0], masks[1])
         if same and new is not kept:
             equal = (new == kept) | (xp.isnan(new) & xp.isnan(kept))
             same = bool(xp.all(equal if padding is None else equal | ~padding.kept))

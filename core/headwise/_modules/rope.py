@@ -51,8 +51,7 @@ class RoPE(Module):
         self.rotary_dim = None if rotary_dim is None else whole_number("rotary_dim", rotary_dim)
         self.max_positions = None if max_positions is None else whole_number("max_positions", max_positions)
         self._scaling = Scaling(scaling)
-        lists = {key: list(value) for key, value in self._scaling._by_pair.items()}
-        self.scaling = {**scaling, **lists} if scaling else None
+        self.scaling = dict(scaling) | self._scaling._by_pair if scaling else None
         self._latest: tuple[object, Array, Array] | None = None
         if self.rotary_dim is not None:
             self._turned_width(self.rotary_dim, "rotary_dim")

@@ -95,7 +95,7 @@ class _Distances:
     """Between a caller's table of the distances -R to R, and a kernel's of those in the call, 1 - Lk to Lq - 1."""
 
     def __init__(self, backend: Backend, call: AttentionCall, shape: tuple[int, ...]) -> None:
-        heads, query_count, key_count = *call.q.shape[1:3], call.k.shape[2]
+        (heads, query_count), key_count = call.q.shape[1:3], call.k.shape[2]
         if len(shape) != 2 or shape[0] != heads or shape[1] % 2 == 0:
             raise ShapeError(f"relative_bias must have shape ({heads}, 2R + 1), for the distances -R to R; got {shape}")
         self._backend, self._size, reach = backend, shape[1], shape[1] // 2

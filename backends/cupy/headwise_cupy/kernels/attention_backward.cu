@@ -41,7 +41,7 @@ KERNEL attention_backward(Index first_block, Call call, Tensor signal, Tensor st
                     Real share = exp(scores[i][j] - row.shift) * row.inverse;
                     if (TARGET != VALUE) {
                         share *= (shares[i][j] - row.along) * Real(call.scale);
-                        if (CAPPED) share *= call.cap_factor(raw[i][j], epsilon > 0 || call.modified);
+                        if (OPTIONS) share *= call.cap_factor(raw[i][j], epsilon > 0 || call.modified);
                         if (epsilon > 0) share *= damping(2 * raw[i][j], epsilon) / 2;
                         if (epsilon > 0 && call.bias.data) share *= damping(scores[i][j], epsilon);
                     }

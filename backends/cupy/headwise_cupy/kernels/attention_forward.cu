@@ -1,5 +1,7 @@
 // Attention with an online softmax (Milakov and Gimelshein 2018; Dao 2023). No score leaves the block.
+#if !OPTIONS
 #define RESIDENT 2
+#endif
 #include "attention_tiles.cuh"
 
 // out is (N, H, Lq, Dv). statistics is (N, H, Lq, 2), or absent.
@@ -41,7 +43,7 @@ KERNEL attention_forward(Index first_block, Call call, Tensor out, Tensor statis
 
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
-        const Real inverse = inverse_of(team_sum(total[i], 16), call.sinks, queries.head, peak[i]);
+        const Real inverse = inverse_of(team_sum(total[i], 16), OPTIONS ? call.sinks : Tensor{}, queries.head, peak[i]);
 #pragma unroll
         for (int e = 0; e < CHUNKS * PACK; ++e)
             sums[e / PACK][i][e % PACK] = normalised(sums[e / PACK][i][e % PACK], inverse);

@@ -70,7 +70,7 @@ DEVICE void score_tile(Scores& scores, const Scores& raw, const Call& call, Rows
     for (int e = 0; e < PACK * PACK; ++e) {
         const int i = e / PACK, j = e % PACK;
         const Real offset = plain ? 0 : tile[own_row(i) * PITCH + other_row(j)];
-        scores[i][j] = CAPPED ? call.capped_score(raw[i][j], offset) : call.score(raw[i][j], offset);
+        scores[i][j] = OPTIONS && call.cap != 0 ? call.capped_score(raw[i][j], offset) : call.score(raw[i][j], offset);
     }
 }
 

@@ -36,7 +36,8 @@ def relative_sums(
     """The reverse of `relative_tile`: some columns of the bias, and their signal. `signal` is (N, H, rows, keys)."""
     xp, heads, height = backend.xp, signal.shape[1], len(rows)
     if call.positions is not None:  # the array API cannot scatter
-        index, size = backend.to_numpy(_relative_index(backend, call, rows, keys)).ravel(), call.relative_bias.shape[1]
+        index = backend.to_numpy(_relative_index(backend, call, rows, keys)).ravel()
+        size = call.q.shape[2] + call.k.shape[2] - 1
         sums = [np.bincount(index, head.ravel(), size) for head in backend.to_numpy(signal).swapaxes(0, 1)]
         return slice(None), backend.from_numpy(np.stack(sums), backend.dtype_name(signal))
     # Read back in rows that are one longer, each row moves one place to the left, and diagonals become columns.

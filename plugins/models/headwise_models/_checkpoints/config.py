@@ -140,12 +140,16 @@ class Config:
         if share != 1 and head_dim is None:
             raise CheckpointError(f"partial_rotary_factor={share} is not implemented for {self.get('model_type')}")
         original = self.get("original_max_position_embeddings", context)
-        if merged.get("rope_type") in ("yarn", "llama3"):
-            merged.setdefault("original_max_position_embeddings", original)
+        if merged.get("rope_type") in ("yarn", "llama3", "longrope"):
+            original = merged.setdefault("original_max_position_embeddings", original)
+        if merged.get("rope_type") == "longrope":
+            merged.setdefault("factor", context / positive_number("original_max_position_embeddings", original))
+        if merged.get("rope_type") == "dynamic":  # it starts at the declared length, whatever else is stated
+            merged["original_max_position_embeddings"] = context
         scaling = {key: value for key, value in merged.items() if key not in idle}
         turned = None if head_dim is None else int(head_dim * share)
         rope = RoPE(theta, layout=layout, rotary_dim=turned, scaling=scaling, device="reference")
-        if scaling.get("rope_type") == "yarn":  # it is often switched on without raising max_position_embeddings
+        if scaling.get("rope_type") in ("yarn", "dynamic"):  # often switched on with the old max_position_embeddings
             context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
         return rope, context
 
