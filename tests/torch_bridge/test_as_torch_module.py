@@ -199,7 +199,7 @@ def test_relevance_follows_a_call_and_a_backward_pass_frees_it():
     expected = module.propagate_relevance(module(inputs()))
     y = wrapper(inputs())
     assert torch.equal(module.propagate_relevance(y), expected)
-    record = weakref.ref(module._record)
+    record = weakref.ref(module._record.tape)
     y.sum().backward(retain_graph=True)
     y.sum().backward()
     gc.collect()
