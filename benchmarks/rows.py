@@ -148,6 +148,13 @@ def attention() -> Iterator[Row]:
     yield Row("exact relevance, the same shape", "our own backward", figures, ratios, _each(2), True)
 
 
+def softcap() -> Iterator[Row]:
+    names = {False: "the dense formula in torch", True: "the dense formula in torch, compiled"}
+    peers = {name: Contender("kernels.softcap_dense", (compiled,)) for compiled, name in names.items()}
+    work = "soft-capped causal attention both ways, 8 x 2,048 x 64"
+    yield _race(work, _ours("kernels.softcap"), peers, {"best": 2}, 9)[0]
+
+
 def window() -> Iterator[Row]:
     peers = {f"compiled FlexAttention, blocks of {n}": Contender("kernels.window_flex", (n,)) for n in (64, 128)}
     yield _race("window 256, 8 x 8,192 x 64, forward", _ours("kernels.window"), peers, {"best": 2}, 21, 3)[0]

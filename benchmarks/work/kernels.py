@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.work import Work, normal
 
-_CACHED, _WINDOW = 4096, 256
+_CACHED, _WINDOW, _CAP = 4096, 256, 50.0
 
 
 def _native(device: str, arrays: list[Any]) -> list[Any]:
@@ -47,6 +47,28 @@ def attention_sdpa() -> Work:
     q, k, v, grad = _leaves(_qkv_and_grad(2048))
     sdpa = torch.nn.functional.scaled_dot_product_attention
     return lambda: torch.autograd.grad(sdpa(q, k, v, is_causal=True), (q, k, v), grad)[1]
+
+
+def softcap(device: str) -> Work:
+    from headwise import functional
+
+    q, k, v, grad = _native(device, _qkv_and_grad(2048))
+    options: dict[str, Any] = {"causal": True, "softcap": _CAP, "device": device}
+    return lambda: functional.vjp(functional.attention, q, k, v, **options)[1].backward(grad)[1]
+
+
+def softcap_dense(compiled: bool) -> Work:
+    """FlexAttention is no peer here, since it has no backward pass on the CPU."""
+    import torch
+
+    q, k, v, grad = _leaves(_qkv_and_grad(2048))
+    later = torch.full((2048, 2048), -torch.inf).triu(1)
+
+    def formula(q: Any, k: Any, v: Any) -> Any:
+        return torch.add(later, torch.tanh(q * (0.125 / _CAP) @ k.mT), alpha=_CAP).softmax(-1) @ v
+
+    run = torch.compile(formula) if compiled else formula
+    return lambda: torch.autograd.grad(run(q, k, v), (q, k, v), grad)[1]
 
 
 def window(device: str) -> Work:
