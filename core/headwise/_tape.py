@@ -51,6 +51,10 @@ class Observer:
         """What takes the place of the op's own rule. It is asked before the op runs."""
         return None
 
+    def before(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+        """Called before the op runs, on the inputs that this returns. `stage` has no axes yet."""
+        return inputs
+
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
         """Called for each output. The pass goes on with what it returns, which it may make by applying unnamed ops."""
         return output
@@ -174,6 +178,9 @@ class Tape:
             own = self._scope.inner(name) or type(op).__name__.removesuffix("Op").lower()
             stage = Stage(own, role or (None if name else self._scope.role) or Role.OTHER, self._scope.layer)
             rule = next(filter(None, (each.rule(own, stage.role, op) for each in self.observers)), None)
+            stage = stage._replace(source=next((v._stage.source for v in values if v and v._stage is not _UNKNOWN), 0))
+            for observer in self.observers:
+                values = tuple(observer.before(self, stage, op, values))
         usual = self.keeps_everything
         self.keeps_everything = usual or (self.recording and rule is not None)  # a rule may ask for the true gradient
         result = self._forward(op, values)
@@ -251,7 +258,8 @@ class Tape:
         """Carry each seed's signal from its value back to `sources`. It changes neither the tape nor a parameter."""
         self._check_reversible()
         trainable = {p: v._slot for p, v in self._parameters.items() if kind is Pass.GRADIENT and p.requires_grad}
-        wanted = self._downstream_of({*(source._slot for source in sources), *trainable.values()})
+        asked = {source._slot for source in sources}  # one may be the output of an op
+        wanted = self._downstream_of({*asked, *trainable.values()})
         walk = Walk(self.backend, kind, config)
         arrived: dict[int | None, Array] = {}
 
@@ -262,8 +270,8 @@ class Tape:
         for value, signal in seeds:
             add(value._slot, signal)
         for entry in reversed(self._entries):
-            signals = tuple(arrived.pop(slot, None) for slot in entry.outputs)
-            if any(signal is not None for signal in signals):
+            signals = tuple(arrived.get(slot) if slot in asked else arrived.pop(slot, None) for slot in entry.outputs)
+            if any(signal is not None for signal in signals) and not wanted.isdisjoint(entry.inputs):
                 walk.wants = [slot in wanted for slot in entry.inputs]
                 with self.backend.guard():
                     for slot, signal in zip(entry.inputs, self._back(walk, entry, signals), strict=True):

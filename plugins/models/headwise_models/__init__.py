@@ -9,8 +9,10 @@ from headwise_models._errors import CheckpointError, ModelNotFoundError, Numeric
 from headwise_models._evaluation.deletion import evaluate
 from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._explaining.answer import AnswerExplanation
+from headwise_models._explaining.edits import Add, Hide, Set
 from headwise_models._explaining.explanation import Account, Explanation
 from headwise_models._explaining.image_explanation import ImageExplanation
+from headwise_models._explaining.reading import LensLayer, RunResult
 from headwise_models._family import Family
 from headwise_models._generating.loop import Generation, NewToken
 from headwise_models._tasks.image_classifier import ImageClassifier
@@ -21,6 +23,7 @@ from headwise_models._text.tokenizer import Tokenizer
 
 __all__ = [
     "Account",
+    "Add",
     "AnswerExplanation",
     "Checkpoint",
     "CheckpointError",
@@ -30,13 +33,17 @@ __all__ = [
     "Explanation",
     "Family",
     "Generation",
+    "Hide",
     "ImageClassifier",
     "ImageExplanation",
     "LanguageModel",
+    "LensLayer",
     "ModelNotFoundError",
     "NewToken",
     "NumericError",
     "PromptError",
+    "RunResult",
+    "Set",
     "TextClassifier",
     "Tokenizer",
     "evaluate",

@@ -22,19 +22,21 @@ _MOST_PLAIN_WEIGHTS = 1 << 26  # each takes about 50 bytes on its way to JSON
 
 @dataclass(frozen=True, kw_only=True)
 class Account:
-    """Where a score went. The four parts add up to it.
+    """Where a score went. The parts add up to it.
 
     Attributes:
         tokens: what reached the tokens.
         positions: what reached learned position embeddings.
         softmax: what attention, and a router's softmax, took in and did not pass on. It is zero under CP-LRP.
         biases: the rest, which biases keep. It includes rounding, and the stabiliser's share under `exact`.
+        edits: what reached the values that `Set` and `Add` put in.
     """
 
     tokens: float
     positions: float
     softmax: float
     biases: float
+    edits: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

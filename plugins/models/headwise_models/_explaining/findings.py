@@ -38,7 +38,9 @@ class Findings:
         positions = sum((float(a.sum(dtype=np.float64)) - totals[source] for source, a in positioned.items()), 0.0)
         softmax = sum((float(layer[row]) for layer in trace.softmax), 0.0)
         score, tokens = sum(each.value for each in scores), sum(totals)
-        rest = score - tokens - positions - softmax
+        edits = sum((float(values[row]) for values, _ in trace.edits), 0.0)
+        positions -= sum(float(values[row]) for values, early in trace.edits if early)
+        rest = score - tokens - positions - softmax - edits
 
         blocks, dtype = trace.of(Role.BLOCK_OUTPUT), parts[0].dtype
         layers = np.zeros((1 + max((stage.layer or 0 for stage, _ in blocks), default=-1), starts[-1]), dtype)
@@ -52,7 +54,7 @@ class Findings:
             "score": score,
             "score_kind": scores[0].kind,
             "attention": self.attention,
-            "account": Account(tokens=tokens, positions=positions, softmax=softmax, biases=rest),
+            "account": Account(tokens=tokens, positions=positions, softmax=softmax, biases=rest, edits=edits),
             "layer_relevance": layers,
             "head_relevance": np.array([layer + [0] * (max(counts) - len(layer)) for layer in heads], dtype),
             "head_counts": counts,

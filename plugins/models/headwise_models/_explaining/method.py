@@ -10,6 +10,8 @@ from headwise import ConfigError, LRPConfig
 from headwise.checks import one_of
 from headwise.ops import Op, Role, Rule
 from headwise.passes import ATTENTION_RULES, Observer, check_rule
+from headwise_models._explaining.editor import Editor
+from headwise_models._explaining.edits import Edits
 from headwise_models._explaining.scores import SCORES
 from headwise_models._networks.network import Network
 
@@ -18,7 +20,10 @@ Rules: TypeAlias = Mapping[str, Rule] | None
 
 @dataclass(frozen=True)
 class Method:
-    """Those of `LanguageModel.explain`. `observers` see the run before anything else does."""
+    """Those of `LanguageModel.explain`. `observers` see the run before anything else does.
+
+    A model turns `edit` into an `Editor` once it knows the batch.
+    """
 
     score: str = "centered"
     attention: str = "attnlrp"
@@ -27,6 +32,7 @@ class Method:
     exact: LRPConfig | None = None
     rules: Rules = None
     observers: Sequence[Observer] = ()
+    edit: Edits | Editor = ()
 
     def check(self, network: Network) -> "Method":
         one_of("score", self.score, SCORES)

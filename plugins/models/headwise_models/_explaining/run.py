@@ -1,6 +1,7 @@
 """One forward pass of a network, from which any number of scores can be explained."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from headwise.backend import Array
 from headwise.ops import Tape
 from headwise.passes import Keep, Pass
 from headwise.services import progress
+from headwise_models._explaining.editor import Editor, Taken
 from headwise_models._explaining.findings import Findings
 from headwise_models._explaining.method import Method, RuleChoice
-from headwise_models._explaining.scores import Ask, Readout, Score
+from headwise_models._explaining.scores import Ask, Readout, Score, finite_on_host
 from headwise_models._explaining.taps import AttentionMaps, Taps, Trace, by_token
 from headwise_models._networks.network import Feed, Network, enter
 
@@ -39,7 +41,9 @@ class Run:
         choice, maps = RuleChoice(method.rules or {}), AttentionMaps(len(network.layers))
         wanted = [observer for observer, asked in ((choice, method.rules), (maps, method.attention_maps)) if asked]
         keep = Keep.EVERYTHING if true_gradient or method.exact is not None else Keep.MODIFIED_GRADIENT
-        observers = [*method.observers, *wanted, self._taps]
+        editors = [method.edit] if isinstance(method.edit, Editor) else []
+        self._taken = editors[0].taken if editors else []
+        observers = [*method.observers, *wanted, self._taps, *editors]  # the taps see a stage as it was before its edit
         self._tape = Tape(network.backend, keep, observers, recompute=method.recompute, step=step)
         self._inputs, self._output = enter(self._tape, network, feed)
         choice.check_all_used()
@@ -58,7 +62,10 @@ class Run:
         seeds = [(self._output, seed * output if kind is Pass.RELEVANCE else seed)]
         signals = self._tape.reverse(kind, seeds, self._inputs, config or self._method.config).signals
         pairs = zip(signals, self._inputs, strict=True)
-        return self._taps.collect(backend, [by_token(backend, kind, backend.widen(s), x.data) for s, x in pairs])
+        trace = self._taps.collect(backend, [by_token(backend, kind, backend.widen(s), x.data) for s, x in pairs])
+        taken = [Taken(finite_on_host(backend, "relevances", values), early) for values, early in self._taken]
+        self._taken.clear()
+        return replace(trace, edits=taken)
 
 
 def explain(

@@ -60,6 +60,10 @@ class Readout:
         head = self._head
         return head.backend.linear(hidden, head.weight.data, None if head.bias is None else head.bias.data)
 
+    def probabilities(self, logits: Floats) -> Floats:
+        odds = np.exp(logits - logits.max())
+        return np.asarray(np.exp(-np.logaddexp(0.0, -logits)) if self._independent else odds / odds.sum())
+
     def scores(self, output: Array, asks: Sequence[Ask], kind: str) -> list[Score]:
         """From a network's output (N, positions, width). A contrast overrides `kind`."""
         backend = self._head.backend
@@ -78,8 +82,7 @@ class Readout:
             kind, direction, value = "contrast", direction - self._row(contrast_id), value - logits[contrast_id]
         elif kind == "centered":
             direction, value = direction - self._mean_row, value - logits.mean()
-        odds = np.exp(logits - logits.max())
-        shares = np.exp(-np.logaddexp(0.0, -logits)) if self._independent else odds / odds.sum()
+        shares = self.probabilities(logits)
         leaders = np.argpartition(-logits, min(_RIVALS, len(logits) - 1))[: _RIVALS + 1].tolist()
         rivals = [(i, float(shares[i])) for i in sorted(leaders, key=lambda i: (-logits[i], i)) if i != target_id]
         share = float(shares[target_id])

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from headwise.backend import Array, Backend
 from headwise.ops import AttentionOp, Op, Role, Signals, SoftmaxOp, Tape, Value, Walk
 from headwise.passes import Observer, Pass, Stage
+from headwise_models._explaining.editor import Taken
 from headwise_models._explaining.explanation import check_map_size
 from headwise_models._explaining.scores import Floats, finite_on_host
 
@@ -29,6 +30,7 @@ class Trace:
     inputs: list[Floats]  # (N, L) on each input of the network
     readings: list[Reading]  # a block that saw fewer tokens saw the final ones
     softmax: list[Floats]  # (N,) that each softmax, in attention or in a router, took in and did not pass on
+    edits: Sequence[Taken] = ()
 
     def of(self, role: Role) -> list[Reading]:
         return [reading for reading in self.readings if reading.stage.role is role]
@@ -39,6 +41,7 @@ class Trace:
             [a + b for a, b in zip(self.inputs, other.inputs, strict=True)],
             [Reading(a.stage, a.values + b.values) for a, b in zip(self.readings, other.readings, strict=True)],
             [a + b for a, b in zip(self.softmax, other.softmax, strict=True)],
+            [*self.edits, *other.edits],
         )
 
 

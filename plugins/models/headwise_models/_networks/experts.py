@@ -13,6 +13,7 @@ from headwise_models._networks.blocks import BLANK, MLP, Part
 from headwise_models._networks.expert_ops import Assignment, DispatchOp, MixOp, RoutingWeightsOp, WidenOp
 
 _TOKENS = ("batch", "tokens", "width")
+_ALL = ("all tokens", "width")  # those of each row in turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ class Experts(Part):
         self.shared_experts = shared
 
     def wire(self, tape: Tape, x: Value) -> Value:
-        backend, routing, tokens = tape.backend, self.routing, reshape(tape, x, -1, x.shape[-1])
+        backend, routing, tokens = tape.backend, self.routing, reshape(tape, x, -1, x.shape[-1], axes=_ALL)
         wide = (tape.apply(None, WidenOp(), value) for value in (tokens, tape.parameter(self.gate.weight)))
         logits = tape.apply("gate", LinearOp(), *wide, None)
         scores = tape.apply("scores", SoftmaxOp() if routing.scoring == "softmax" else ActivationOp("sigmoid"), logits)
@@ -74,7 +75,7 @@ class Experts(Part):
         # The choice is made on the host, because it decides the sizes of arrays.
         assignment = Assignment(backend, routing.choose(backend.to_numpy(scores.data) + bias))
         weights = tape.apply("weights", RoutingWeightsOp(assignment, routing.normalize, routing.scale), scores)
-        inputs = zip(assignment.experts, tape.apply_many(None, DispatchOp(assignment), tokens), strict=True)
+        inputs = zip(assignment.experts, tape.apply_many(None, DispatchOp(assignment), tokens, axes=()), strict=True)
         outputs = [tape.run(f"experts.{index}", self.experts[index], rows) for index, rows in inputs]
         routed = reshape(tape, tape.apply("routed", MixOp(assignment), weights, *outputs), *x.shape, axes=_TOKENS)
         if self.shared_experts is None:

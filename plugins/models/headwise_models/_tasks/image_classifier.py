@@ -10,6 +10,8 @@ from headwise.backend import Array
 from headwise.checks import has_shape
 from headwise.ops import Gamma, Role
 from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._errors import PromptError
+from headwise_models._explaining.edits import Edits
 from headwise_models._explaining.findings import verdict
 from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._explaining.method import Method, Rules
@@ -18,6 +20,7 @@ from headwise_models._explaining.taps import Reading, Trace
 from headwise_models._family import Plan
 from headwise_models._networks.network import Feed
 from headwise_models._tasks.model import Classifier, needed
+from headwise_models._tasks.reading import Batch
 from headwise_models._vision.images import open_picture
 from headwise_models._vision.patches import Patching
 from headwise_models._vision.preprocessor import Preprocessor
@@ -44,14 +47,14 @@ class ImageClassifier(Classifier):
         """An image -> the pixels that `logits` takes, (1, channels, height, width)."""
         return self._on_device(self._preprocessor(open_picture(image))[0][None])
 
-    def logits(self, pixels: Any) -> Array:
+    def logits(self, pixels: Any, *, edit: Edits = ()) -> Array:
         """Preprocessed pixels (N, channels, height, width) -> (N, labels), as an array of the model's device."""
         backend = self._network.backend
         pixels = pixels if backend.owns(pixels) else to_numpy(pixels)
         has_shape("pixels", pixels.shape, "N", self._patching.channels, "height", "width")
         if "float" not in str(pixels.dtype):
             raise DTypeError(f"pixels must be floats, as preprocess(image) gives them, got dtype {pixels.dtype}")
-        return self._logits(Feed([self._patching.cut(backend, self._on_device(pixels))]))
+        return self._logits(Feed([self._patching.cut(backend, self._on_device(pixels))]), edit)
 
     def explain(
         self,
@@ -64,6 +67,7 @@ class ImageClassifier(Classifier):
         recompute: bool = False,
         gamma: float = 0.25,
         rules: Rules = None,
+        edit: Edits = (),
     ) -> ImageExplanation:
         """How much each patch of `image` adds to the score of a label.
 
@@ -73,7 +77,7 @@ class ImageClassifier(Classifier):
         `LanguageModel.explain`.
         """
         ask = Ask(0, -1, self._label("target", target), self._label("contrast", contrast))
-        usual, method = Gamma(gamma), Method(score, attention, recompute, rules=rules).check(self._network)
+        usual, method = Gamma(gamma), Method(score, attention, recompute, rules=rules, edit=edit).check(self._network)
         if usual.gamma and "*" not in (rules or {}):
             method = replace(method, rules={**(rules or {}), "*": usual})
         pixels, picture = self._preprocessor(open_picture(image))
@@ -93,6 +97,16 @@ class ImageClassifier(Classifier):
             **verdict(found.scores[0], self.labels.__getitem__),
             **fields,
         )
+
+    def _batch(self, prompts: Any, last: int | None) -> Batch:  # type: ignore[override]
+        images = prompts if isinstance(prompts, list | tuple) else [prompts]
+        pixels = [self._preprocessor(open_picture(image))[0] for image in images]
+        if len(sizes := {each.shape[1:] for each in pixels}) != 1:
+            raise PromptError(f"run takes one or more pictures that come to one size, got the sizes {sorted(sizes)}")
+        return Batch(Feed([self._patching.cut(self._network.backend, self._on_device(np.stack(pixels)))]), {})
+
+    def _trial(self) -> Feed:
+        return self._batch(np.zeros((*self._patching.image, 3), np.uint8), None).feed
 
     def _on_device(self, pixels: Any) -> Array:
         return asarray(pixels, device=self._network.backend, dtype=self.dtype)
@@ -118,4 +132,4 @@ def _by_patch(trace: Trace) -> Trace:
         return Reading(stage, values.sum(axis=0, keepdims=True)) if stage.role is Role.HEADS else reading
 
     softmax = [lost.sum(keepdims=True) for lost in trace.softmax]
-    return Trace([trace.inputs[0].reshape(1, -1)], [*map(as_text, trace.readings)], softmax)
+    return Trace([trace.inputs[0].reshape(1, -1)], [*map(as_text, trace.readings)], softmax, trace.edits)

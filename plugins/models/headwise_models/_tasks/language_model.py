@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -16,6 +17,8 @@ from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.generation_settings import GenerationSettings
 from headwise_models._errors import PromptError
 from headwise_models._explaining.answer import AnswerExplanation
+from headwise_models._explaining.editor import Editor
+from headwise_models._explaining.edits import Edits, listed
 from headwise_models._explaining.explanation import Explanation
 from headwise_models._explaining.findings import wording
 from headwise_models._explaining.method import Method, Rules
@@ -53,10 +56,10 @@ class LanguageModel(TextModel):
         self._generation = GenerationSettings(self._source, checkpoint._config.values, size, tokenizer is not None)
         self.eos_token_ids = self._generation.eos_token_ids
 
-    def logits(self, ids: Any, *, padding_mask: Any = None) -> Array:
+    def logits(self, ids: Any, *, padding_mask: Any = None, edit: Edits = ()) -> Array:
         """(N, L) token ids -> (N, L, vocabulary), as an array of the model's device."""
         checked = self._vocabulary.ids("ids", ids, "N", "L")
-        return self._logits(Feed([self._network.embed(checked)], {"padding_mask": padding_mask}))
+        return self._logits(Feed([self._network.embed(checked)], {"padding_mask": padding_mask}), edit)
 
     def generate(self, prompt: Prompt, max_new_tokens: int = 32, **options: Any) -> Generation:
         """Continue `prompt`. It takes the options of `stream`."""
@@ -74,17 +77,18 @@ class LanguageModel(TextModel):
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        edit: Edits = (),
         **settings: Any,
     ) -> Iterator[NewToken]:
         """Yield new tokens as they are made: greedily, unless `do_sample` or a setting of sampling asks otherwise.
 
         The checkpoint's generation settings apply. `settings`, such as `repetition_penalty=1.2`, take their place, and
-        None there turns one off.
+        None there turns one off. In `edit`, indices refer to the prompt, and `tokens=None` covers new tokens too.
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         settings |= {name: value for name, value in sampling.items() if value is not None}
         tokens = self._vocabulary.prompt(prompt, chat, template_args)
-        return self._stream(tokens, max_new_tokens, settings | {"seed": seed, "stop_at_eos": stop_at_eos})
+        return self._stream(tokens, max_new_tokens, settings | {"seed": seed, "stop_at_eos": stop_at_eos, "edit": edit})
 
     def explain(
         self,
@@ -100,6 +104,7 @@ class LanguageModel(TextModel):
         attention_maps: bool = False,
         exact: LRPConfig | None = None,
         rules: Rules = None,
+        edit: Edits = (),
     ) -> Explanation:
         """How much each token of `prompt` adds to the score of the next token.
 
@@ -115,9 +120,12 @@ class LanguageModel(TextModel):
             attention_maps: also return every head's attention weights, which take L x L numbers each.
             exact: run the rules with their denominators under this config, in place of their gradient form.
             rules: a `headwise.ops.Rule` in place of their own for some stages, by a role or a glob pattern of names.
+            edit: explain the run with these changes, as `run` takes them. `account.edits` is what their values add.
         """
         question = self._question(prompt, target, contrast, chat, template_args)
-        return self._explain([question], Method(score, attention, recompute, attention_maps, exact, rules))[0]
+        return self._explain([question], Method(score, attention, recompute, attention_maps, exact, rules, edit=edit))[
+            0
+        ]
 
     def explain_batch(
         self,
@@ -133,11 +141,12 @@ class LanguageModel(TextModel):
         attention_maps: bool = False,
         exact: LRPConfig | None = None,
         rules: Rules = None,
+        edit: Edits = (),
     ) -> list[Explanation]:
         """`explain` for each of `prompts`, in one padded pass. `targets` and `contrasts` have an entry for each."""
         ask = partial(self._question, chat=chat, template_args=template_args)
         questions = ask_each(ask, prompts, targets, contrasts)
-        return self._explain(questions, Method(score, attention, recompute, attention_maps, exact, rules))
+        return self._explain(questions, Method(score, attention, recompute, attention_maps, exact, rules, edit=edit))
 
     def explain_answer(
         self,
@@ -155,6 +164,7 @@ class LanguageModel(TextModel):
         attention_maps: bool = False,
         exact: LRPConfig | None = None,
         rules: Rules = None,
+        edit: Edits = (),
     ) -> AnswerExplanation:
         """Explain every token of a continuation, from one forward pass. It also takes the options of `explain`.
 
@@ -164,13 +174,16 @@ class LanguageModel(TextModel):
             per_token: give `matrix` and `steps`, at one reverse pass for each token. Without it, the answer is
                 explained as one span, in one reverse pass.
         """
-        method = Method(score, attention, recompute, attention_maps, exact, rules).check(self._network)
+        edit = listed(edit)
+        method = Method(score, attention, recompute, attention_maps, exact, rules, edit=edit).check(self._network)
         tokens = self._vocabulary.prompt(prompt, chat, template_args)
         if settings is not None and (answer is not None or not isinstance(settings, Mapping)):
             raise ConfigError(f"settings must be a dict, and is for an answer that is generated; got {settings!r:.200}")
         if answer is None:
             count = whole_number("max_new_tokens", max_new_tokens)
-            answer = collected(self._stream(tokens, count, settings or {}, insist=False), count).token_ids
+            answer = collected(
+                self._stream(tokens, count, {**(settings or {}), "edit": edit}, insist=False), count
+            ).token_ids
         return self._explain_answer(tokens, self._vocabulary.answer(answer, tokens), per_token, method)
 
     def _question(
@@ -195,6 +208,9 @@ class LanguageModel(TextModel):
         whole, count = prompt.followed_by(answer).first(-1), len(answer.ids)
         asks = [Ask(0, index - count, token) for index, token in enumerate(answer.ids)]
         feed = self._feed([whole], None if method.attention_maps else count)
+        if not isinstance(method.edit, Editor):  # its indices count the prompt's tokens, as in generation
+            editors = self._editing(method.edit, self._feed([prompt]), count - 1)
+            method = replace(method, edit=self._explainable(editors))
         found = self._findings(feed, method, *([[ask] for ask in asks] if per_token else [asks]))
         total = reduce(add, found)
         steps = (
@@ -216,7 +232,7 @@ class LanguageModel(TextModel):
         self, prompt: Tokens, count: int, options: Mapping[str, Any], insist: bool = True
     ) -> Iterator[NewToken]:
         asked, ids = dict(options), prompt.ids
-        seed, stops = asked.pop("seed", None), asked.pop("stop_at_eos", True)
+        seed, stops, edit = asked.pop("seed", None), asked.pop("stop_at_eos", True), asked.pop("edit", ())
         settings = self._generation.under(asked, insist=insist)
         room = self.context_length - len(ids) + 1  # the last new token is never fed back
         if whole_number("max_new_tokens", count, 0) > room:
@@ -228,13 +244,16 @@ class LanguageModel(TextModel):
         ends = {*self.eos_token_ids, *([] if turn_end is None else [turn_end])}
         ends = set(settings.get("eos_token_id", ())) if "eos_token_id" in asked else ends
         network, seen = self._network, list[int]()
-        backend, caches = network.backend, network.new_caches()
+        editors = self._editing(edit, Feed([network.embed(np.array([ids]))]), max(count - 1, 0)) if edit else []
+        backend, caches = network.backend, network.new_caches() if self._can_cache(editors) else None
 
         def advance(pending: list[int]) -> NDArray[Any]:
+            for editor in editors:
+                editor.cached = len(seen) if caches else 0
             seen.extend(pending)
             with backend.decoding(count) if len(pending) == 1 else nullcontext():
                 feed = Feed([network.embed(np.array([pending if caches else seen]))], {"caches": caches, "last": 1})
-                logits = self._readout.logits(hidden_state(network, feed))
+                logits = self._head(hidden_state(network, feed, editors), editors)
             return np.asarray(finite_on_host(backend, "logits", logits)[0, 0])
 
         sampler = Sampler(settings, seed)

@@ -1,28 +1,31 @@
 """What every loaded model has, and what those that read text have too."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from headwise.backend import Array
-from headwise.passes import Observer
-from headwise.services import progress
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._errors import CheckpointError
+from headwise_models._explaining.editor import Editor
+from headwise_models._explaining.edits import Edits
 from headwise_models._explaining.explanation import Explanation
 from headwise_models._explaining.findings import Columns, Findings, verdict, wording
 from headwise_models._explaining.method import Method
 from headwise_models._explaining.run import explain
 from headwise_models._explaining.scores import Ask, Readout
 from headwise_models._family import Plan
-from headwise_models._networks.network import Feed, hidden_state
+from headwise_models._networks.network import Feed
+from headwise_models._tasks.reading import Batch, Readable
+from headwise_models._text.chat import TemplateArgs
 from headwise_models._text.labels import label_index
-from headwise_models._text.prompts import Question, Vocabulary, left_padded
+from headwise_models._text.prompts import Question, Vocabulary, ask_each, is_one_prompt, left_padded
 from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 
-class Model:
+class Model(Readable):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._source, self._network, self._readout = checkpoint._source, plan.network, Readout(plan.network.head)
         self.name, self.config, self._plan = checkpoint._name, dict(checkpoint.config), plan
@@ -38,11 +41,13 @@ class Model:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} on {self.device!r} in {self.dtype}>"
 
-    def _logits(self, feed: Feed, observers: Sequence[Observer] = ()) -> Array:
-        with progress("running", len(self._network.layers)) as step:
-            return self._readout.logits(hidden_state(self._network, feed, observers, step))
+    def _logits(self, feed: Feed, edit: Edits = ()) -> Array:
+        editors = self._editing(edit, feed)
+        return self._head(self._hidden(feed, editors), editors)
 
     def _findings(self, feed: Feed, method: Method, *spans: Sequence[Ask]) -> list[Findings]:
+        if not isinstance(method.edit, Editor):
+            method = replace(method, edit=self._explainable(self._editing(method.edit, feed)))
         return explain(self._network, self._readout, feed, method.check(self._network), spans)
 
 
@@ -56,10 +61,12 @@ class Classifier(Model):
     def _label(self, name: str, label: int | str | None) -> int | None:
         return None if label is None else label_index(self.labels, name, label)
 
+    def _output_name(self, index: int, fields: dict[str, Any]) -> str:
+        return self.labels[index]
+
 
 class TextModel(Model):
     _vocabulary: Vocabulary
-    _reads_last_token: ClassVar[bool] = False  # so that the others need not go through the last block
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -83,6 +90,23 @@ class TextModel(Model):
         if types := [row.types for row in rows if row.types is not None]:
             options["token_types"] = left_padded(types)[0]
         return Feed([self._network.embed(ids)], options)
+
+    def _batch(self, prompts: Any, last: int | None, chat: bool = False, template_args: TemplateArgs = None) -> Batch:
+        def ask(prompt: Any, *_: Any) -> Question:
+            return Question(self._vocabulary.prompt(prompt, chat, template_args), None, None)
+
+        questions = [ask(prompts)] if is_one_prompt(prompts) else ask_each(ask, prompts, None, None)
+        rows = [question.tokens for question in questions]
+        ids, real = left_padded([row.ids for row in rows])
+        return Batch(
+            self._feed(rows, last), {"token_ids": ids, "padding_mask": real, "tokens": [r.texts for r in rows]}
+        )
+
+    def _trial(self) -> Feed:
+        return self._feed([self._vocabulary.prompt([0, 0][: self.context_length])])
+
+    def _output_name(self, index: int, fields: dict[str, Any]) -> str:
+        return self._name_of(index, Tokens(fields["token_ids"][0].tolist(), fields["tokens"][0]))
 
     def _explain(self, questions: Sequence[Question], method: Method) -> list[Explanation]:
         if not questions:

@@ -7,6 +7,7 @@ from headwise import LRPConfig
 from headwise.backend import Array
 from headwise.ops import Padding
 from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._explaining.edits import Edits
 from headwise_models._explaining.explanation import Explanation
 from headwise_models._explaining.method import Method, Rules
 from headwise_models._family import Plan
@@ -34,7 +35,7 @@ class TextClassifier(Classifier, TextModel):
         segments = Segments.of(plan.token_types, tokenizer, self.config.get("sep_token_id"))
         self._vocabulary = Vocabulary(size, needed(plan, "context_length"), tokenizer, segments=segments)
 
-    def logits(self, ids: Any, *, padding_mask: Any = None, token_type_ids: Any = None) -> Array:
+    def logits(self, ids: Any, *, padding_mask: Any = None, token_type_ids: Any = None, edit: Edits = ()) -> Array:
         """(N, L) token ids -> (N, labels), as an array of the model's device. Pads may be on either side.
 
         By default, what follows a row's first separator has the second token type.
@@ -45,7 +46,7 @@ class TextClassifier(Classifier, TextModel):
             types = checked_types(token_type_ids, checked.shape, segments)
         elif segments is not None:
             types = segments.types(checked, True if padding is None else padding.real)
-        return self._logits(Feed([self._network.embed(checked)], {"padding_mask": padding, "token_types": types}))
+        return self._logits(Feed([self._network.embed(checked)], {"padding_mask": padding, "token_types": types}), edit)
 
     def explain(
         self,
@@ -59,6 +60,7 @@ class TextClassifier(Classifier, TextModel):
         attention_maps: bool = False,
         exact: LRPConfig | None = None,
         rules: Rules = None,
+        edit: Edits = (),
     ) -> Explanation:
         """How much each token of `prompt` adds to the score of a label.
 
@@ -66,7 +68,9 @@ class TextClassifier(Classifier, TextModel):
         label. The other options are those of `LanguageModel.explain`.
         """
         question = self._question(prompt, target, contrast)
-        return self._explain([question], Method(score, attention, recompute, attention_maps, exact, rules))[0]
+        return self._explain([question], Method(score, attention, recompute, attention_maps, exact, rules, edit=edit))[
+            0
+        ]
 
     def explain_batch(
         self,
@@ -80,10 +84,11 @@ class TextClassifier(Classifier, TextModel):
         attention_maps: bool = False,
         exact: LRPConfig | None = None,
         rules: Rules = None,
+        edit: Edits = (),
     ) -> list[Explanation]:
         """`explain` for each of `prompts`, in one padded pass. `targets` and `contrasts` have an entry for each."""
         questions = ask_each(self._question, prompts, targets, contrasts)
-        return self._explain(questions, Method(score, attention, recompute, attention_maps, exact, rules))
+        return self._explain(questions, Method(score, attention, recompute, attention_maps, exact, rules, edit=edit))
 
     def _question(self, prompt: Prompt, target: int | str | None, contrast: int | str | None) -> Question:
         return Question(

@@ -180,6 +180,14 @@ def ask_each(
     return questions
 
 
+def is_one_prompt(prompts: Any) -> bool:
+    """A text, a list of ids and a list of messages are each one prompt."""
+    if isinstance(prompts, str | Tokens) or not hasattr(prompts, "__len__") or not len(prompts):
+        return True
+    first = next(iter(prompts))
+    return isinstance(first, Mapping) or getattr(first, "ndim", None) == 0 or not hasattr(first, "__len__")
+
+
 def left_padded(rows: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """(N, L) ids, and a mask that is true for the real ones. Every row ends in the last column."""
     lengths = np.array([len(row) for row in rows])
