@@ -9,6 +9,7 @@ from headwise_models._errors import CheckpointError, ModelNotFoundError, Numeric
 from headwise_models._evaluation.deletion import evaluate
 from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._explaining.answer import AnswerExplanation
+from headwise_models._explaining.citation import Citation
 from headwise_models._explaining.edits import Add, Hide, Set
 from headwise_models._explaining.explanation import Account, Explanation
 from headwise_models._explaining.image_explanation import ImageExplanation
@@ -27,6 +28,7 @@ __all__ = [
     "AnswerExplanation",
     "Checkpoint",
     "CheckpointError",
+    "Citation",
     "DatasetSummary",
     "Estimate",
     "Evaluation",

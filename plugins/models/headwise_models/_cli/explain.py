@@ -42,7 +42,9 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @chat_options
 @click.option("--image", metavar="FILE", help="A picture to explain in place of TEXT, for an image classifier.")
 @click.option("--target", help="The token or label to explain, such as ' Paris'.  [default: the predicted one]")
-@click.option("--contrast", help="Explain the target's logit minus this one's.")
+@click.option(
+    "--contrast", help="Explain the target's logit minus this one's, or an answer's score minus this answer's."
+)
 @click.option("--answer", help="Explain this whole continuation, such as ' Paris, of course'.")
 @click.option("--generate", type=click.IntRange(1), metavar="N", help="Generate up to N tokens, and explain them all.")
 @setting_option
@@ -103,7 +105,7 @@ def _check_combinations(given: dict[str, Any]) -> None:
     if given["generate"] is None:
         refuse("needs --generate", "settings")
     if _is_answer(given):
-        refuse("is for one token, and does not go with --answer or --generate", "target", "contrast")
+        refuse("is for one token, and does not go with --answer or --generate", "target")
     elif not (given["dataset"] or {}).get("answer_column"):
         refuse("needs --answer or --generate", "span")
 
@@ -114,7 +116,8 @@ def _is_answer(given: dict[str, Any]) -> bool:
 
 def _chosen(given: dict[str, Any], *names: str) -> dict[str, Any]:
     """Those of `names` that have a value, as the Python interface takes them."""
-    parsers = {"target": read_id, "contrast": read_id, "answer": read_ids} if given["ids"] else {}
+    contrast = read_ids if _is_answer(given) else read_id
+    parsers = {"target": read_id, "contrast": contrast, "answer": read_ids} if given["ids"] else {}
     return {n: parsers[n](given[n]) if n in parsers else given[n] for n in names if given[n] is not None}
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from headwise_models._errors import PromptError
-from headwise_models._explaining.explanation import Evidence, Explanation, check_same_tokens
+from headwise_models._explaining.explanation import Account, Evidence, Explanation, check_same_tokens
 from headwise_models._explaining.scores import Floats
 
 
@@ -22,6 +22,7 @@ class AnswerExplanation(Evidence):
         answer_tokens, answer_ids: the text and the id of each token of the answer.
         probabilities: the model's probability of each, given those before it, (A,).
         steps: an `Explanation` for each, or None if the answer was explained as one span.
+        contrast: the text of the answer whose score is subtracted, if any. `tokens` are then the prompt's alone.
     """
 
     prompt_length: int
@@ -29,6 +30,7 @@ class AnswerExplanation(Evidence):
     answer_ids: list[int] = field(repr=False)
     probabilities: Floats = field(repr=False)
     steps: list[Explanation] | None = field(repr=False)
+    contrast: str | None = None
 
     @property
     def answer(self) -> str:
@@ -54,6 +56,29 @@ class AnswerExplanation(Evidence):
         matrix = self.matrix
         extra = {"answer": self.answer, "matrix": None if matrix is None else matrix.tolist()}
         return Evidence.to_dict(replace(self, steps=steps)) | extra
+
+
+def contrasted(ours: AnswerExplanation, other: AnswerExplanation) -> AnswerExplanation:
+    """One answer's evidence less another's, over the prompt that they share."""
+    length, parts = ours.prompt_length, vars(other.account)
+    relevance = ours.relevance[:length] - other.relevance[:length]
+    account = {name: value - parts[name] for name, value in vars(ours.account).items()}
+    tokens = float(relevance.sum(dtype=np.float64))
+    maps = ours.attention_maps
+    return replace(
+        ours,
+        contrast=other.answer,
+        score=ours.score - other.score,
+        score_kind="contrast",
+        relevance=relevance,
+        account=Account(**account | {"tokens": tokens, "answers": account["tokens"] - tokens}),
+        layer_relevance=ours.layer_relevance[:, :length] - other.layer_relevance[:, :length],
+        head_relevance=ours.head_relevance - other.head_relevance,
+        attention_maps=maps and [None if weights is None else weights[:, :length, :length] for weights in maps],
+        **{
+            name: getattr(ours, name)[:length] for name in ("tokens", "token_ids", "offsets", "is_template", "segments")
+        },
+    )
 
 
 def stacked(arrays: Sequence[Floats], length: int) -> Floats:

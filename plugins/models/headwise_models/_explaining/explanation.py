@@ -26,6 +26,7 @@ class Account:
 
     Attributes:
         tokens: what reached the tokens.
+        answers: between two contrasted answers, what reached their own earlier tokens.
         positions: what reached learned position embeddings.
         softmax: what attention, and a router's softmax, took in and did not pass on. It is zero under CP-LRP.
         biases: the rest, which biases keep. It includes rounding, and the stabiliser's share under `exact`.
@@ -33,6 +34,7 @@ class Account:
     """
 
     tokens: float
+    answers: float = 0.0
     positions: float
     softmax: float
     biases: float

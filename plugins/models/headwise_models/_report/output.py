@@ -1,6 +1,9 @@
 """What a result's own `save_html`, `save_png` and notebook view call. Each loads only the library that it needs."""
 
+from collections.abc import Sequence
+
 from headwise.services import PathLike, replacing
+from headwise_models._explaining.citation import Citation
 from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.image_explanation import ImageExplanation
 
@@ -23,6 +26,19 @@ def save_png(evidence: Evidence, path: PathLike, words: bool) -> None:
 
     with replacing(path) as draft:
         figure(evidence, words).savefig(draft, format="png", dpi="figure")
+
+
+def save_citation(citation: Citation, path: PathLike, names: Sequence[str] | None = None) -> None:
+    from headwise_models._report.citation import citation_page
+
+    with replacing(path) as draft:
+        draft.write_bytes(citation_page(citation, whole=True, names=names).encode())
+
+
+def citation_html(citation: Citation) -> str:
+    from headwise_models._report.citation import citation_page
+
+    return citation_page(citation, whole=False)
 
 
 def png(explanation: ImageExplanation) -> bytes:

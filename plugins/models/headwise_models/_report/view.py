@@ -118,7 +118,8 @@ def headline(e: Explanation | ImageExplanation) -> str:
 
 
 def _odds(e: AnswerExplanation, probabilities: Floats, score: float) -> str:
-    name = "total " * (len(probabilities) > 1) + _SCORE_NAMES[e.score_kind]
+    total = "total " * (len(probabilities) > 1)
+    name = total + _SCORE_NAMES[e.score_kind] if e.contrast is None else f"score minus that of {e.contrast!r}"
     return f"probability {percent(float(probabilities.prod()))}, {name} {score:.3f}"
 
 

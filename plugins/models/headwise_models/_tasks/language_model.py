@@ -16,7 +16,7 @@ from headwise.checks import whole_number
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.generation_settings import GenerationSettings
 from headwise_models._errors import PromptError
-from headwise_models._explaining.answer import AnswerExplanation
+from headwise_models._explaining.answer import AnswerExplanation, contrasted
 from headwise_models._explaining.editor import Editor
 from headwise_models._explaining.edits import Edits, listed
 from headwise_models._explaining.explanation import Explanation
@@ -28,14 +28,15 @@ from headwise_models._generating.loop import Generation, NewToken, collected, ne
 from headwise_models._generating.sampling import Sampler
 from headwise_models._networks.decoder import Decoder
 from headwise_models._networks.network import Feed, hidden_state
-from headwise_models._tasks.model import TextModel, needed
+from headwise_models._tasks.citing import Citing
+from headwise_models._tasks.model import needed
 from headwise_models._text.byte_pairs import byte_pair_tokenizer
 from headwise_models._text.chat import ChatTemplate, TemplateArgs
 from headwise_models._text.prompts import Prompt, Question, Vocabulary, ask_each
 from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 
-class LanguageModel(TextModel):
+class LanguageModel(Citing):
     """What `load` returns for a causal language model.
 
     Attributes:
@@ -156,6 +157,7 @@ class LanguageModel(TextModel):
         max_new_tokens: int = 32,
         settings: Mapping[str, Any] | None = None,
         per_token: bool = True,
+        contrast: str | Sequence[int] | None = None,
         chat: bool = False,
         template_args: TemplateArgs = None,
         score: str = "centered",
@@ -173,18 +175,43 @@ class LanguageModel(TextModel):
             settings: options of `generate`, such as `{"repetition_penalty": 1.0}`.
             per_token: give `matrix` and `steps`, at one reverse pass for each token. Without it, the answer is
                 explained as one span, in one reverse pass.
+            contrast: another answer, whose score is subtracted. Each is then one span, and the result has only the
+                prompt's tokens.
         """
         edit = listed(edit)
         method = Method(score, attention, recompute, attention_maps, exact, rules, edit=edit).check(self._network)
         tokens = self._vocabulary.prompt(prompt, chat, template_args)
+        other = None if contrast is None else self._vocabulary.answer(contrast, tokens)
+        said = self._answer_to(tokens, answer, max_new_tokens, settings, edit)
+        if other is None:
+            return self._explain_answer(tokens, said, per_token, method)
+        if other.ids == said.ids:
+            raise PromptError(f"contrast must differ from the answer, but both are {''.join(said.texts)!r:.200}")
+        return contrasted(*(self._explain_answer(tokens, each, False, method) for each in (said, other)))
+
+    def _answer_to(
+        self,
+        prompt: Tokens,
+        answer: Any,
+        count: int,
+        settings: Mapping[str, Any] | None,
+        edit: Edits = (),
+        *,
+        with_end: bool = True,
+    ) -> Tokens:
+        """`answer`, or else what the model says. Without `with_end`, that leaves out a closing special token."""
         if settings is not None and (answer is not None or not isinstance(settings, Mapping)):
             raise ConfigError(f"settings must be a dict, and is for an answer that is generated; got {settings!r:.200}")
         if answer is None:
-            count = whole_number("max_new_tokens", max_new_tokens)
-            answer = collected(
-                self._stream(tokens, count, {**(settings or {}), "edit": edit}, insist=False), count
-            ).token_ids
-        return self._explain_answer(tokens, self._vocabulary.answer(answer, tokens), per_token, method)
+            count = whole_number("max_new_tokens", count)
+            if "edit" in (settings or ()):
+                raise ConfigError("give edit= by itself, not among settings, so that the explanation follows it too")
+            options = {**(settings or {}), "edit": edit}
+            answer = collected(self._stream(prompt, count, options, insist=False), count).token_ids
+            ends = {*self.eos_token_ids, self.tokenizer and self.tokenizer._id_of("eos_token")}
+            if not with_end and answer[-1] in ends and not (answer := answer[:-1]):
+                return Tokens([], [])
+        return self._vocabulary.answer(answer, prompt)
 
     def _question(
         self,

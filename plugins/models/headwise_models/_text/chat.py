@@ -31,6 +31,11 @@ class ChatTemplate:
         self._programs: dict[str, str | None] = {}
         source.fetch_for_later(_FILES["default"])
 
+    @property
+    def exists(self) -> bool:
+        """Also true if the hub could not be asked for it, so that a chat says so."""
+        return _FILES["default"] in self._source.unasked or bool(self._programs.get("default") or self._read("default"))
+
     def render(self, messages: Messages, most_characters: int, arguments: TemplateArgs = None) -> str:
         """The text up to the assistant's reply. If the last message is the assistant's, the reply starts with it.
 
