@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import headwise as hw
 from headwise_models import CheckpointError, load
 from headwise_models._checkpoints.generation_settings import KEYS
-from headwise_models._generating.loop import new_tokens
+from headwise_models._generating.loop import Opening, new_tokens
 from headwise_models._generating.sampling import Sampler
 from support import run_command
 from tiny_models import edit_json, save_random
@@ -125,7 +125,7 @@ def test_the_loop_serves_an_encoder_decoder(model, tmp_path):
         return bart(torch.tensor([source]), decoder_input_ids=torch.tensor([seen])).logits[0, -1].detach().numpy()
 
     settings = model._generation.under(asked)
-    found = new_tokens(advance, [2], 14, settings, Sampler(settings, None), None, ends=[2], source=source)
+    found = new_tokens(advance, Opening([2], source), 14, settings, Sampler(settings, None), None, ends=[2])
     assert [token.id for token in found] == bart.generate(torch.tensor([source]), max_new_tokens=14, **asked)[
         0, 1:
     ].tolist()

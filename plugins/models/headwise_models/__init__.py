@@ -16,6 +16,7 @@ from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._explaining.reading import LensLayer, RunResult
 from headwise_models._family import Family
 from headwise_models._generating.loop import Generation, NewToken
+from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.load import load
@@ -30,6 +31,7 @@ __all__ = [
     "CheckpointError",
     "Citation",
     "DatasetSummary",
+    "EncoderDecoderModel",
     "Estimate",
     "Evaluation",
     "Explanation",

@@ -17,7 +17,7 @@ class Plan:
     """A blank network, the task that it serves, and where a checkpoint keeps its tensors.
 
     Attributes:
-        task: "language model", "text classifier" or "image classifier".
+        task: "language model", "encoder-decoder", "text classifier" or "image classifier".
         tensors: the stored name of each parameter, or of a module above it. `*` stands for an index.
         prefixes: the ways in which the body's names may start. The table is written with the last. A checkpoint
             has the first that any of its tensors starts with, or none, as a bare model does.

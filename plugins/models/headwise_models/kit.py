@@ -8,6 +8,7 @@ from headwise_models._family import Family, Plan
 from headwise_models._networks.blocks import BLANK, MLP, Block, Part, PostNormBlock, blank, last_tokens
 from headwise_models._networks.decoder import Decoder
 from headwise_models._networks.encoder import DensePool, Encoder, TextStem, first_token
+from headwise_models._networks.encoder_decoder import CrossBlock, EncoderDecoder, Stack
 from headwise_models._networks.experts import Experts, Routing
 from headwise_models._networks.network import Network
 from headwise_models._vision.patches import Patching
@@ -20,9 +21,11 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Config",
+    "CrossBlock",
     "Decoder",
     "DensePool",
     "Encoder",
+    "EncoderDecoder",
     "Experts",
     "Family",
     "Network",
@@ -31,6 +34,7 @@ __all__ = [
     "Plan",
     "PostNormBlock",
     "Routing",
+    "Stack",
     "Stored",
     "Table",
     "TextStem",

@@ -131,12 +131,23 @@ class GenerationSettings:
         self._values = {key: values[key] for key in (*_ALWAYS, *_SAMPLING, *_REFUSED) if values.get(key) is not None}
         if values.get(_FORCES_BOS) and (stored is None or stored.get("_from_model_config")):
             self._values["forced_bos_token_id"] = values.get("bos_token_id")
+        self._decoder_starts = [values.get("decoder_start_token_id"), config.get("decoder_start_token_id")]
+        self._decoder_starts.append(values.get("bos_token_id"))
         if self._values.get("top_k") in (0, -1):  # either means no limit
             self._values["top_k"] = vocabulary
         eos = self._values.pop("eos_token_id", config.get("eos_token_id"))
         self.eos_token_ids = () if eos is None else tuple(eos) if isinstance(eos, list) else (eos,)
         if not all(isinstance(token, int) for token in self.eos_token_ids):
             raise CheckpointError(f"eos_token_id must be an id or a list of ids, got {eos!r}")
+
+    def decoder_opening(self) -> list[int]:
+        """The token with which a decoder starts after an encoder, and then the one that is forced, if any."""
+        if (start := next((token for token in self._decoder_starts if token is not None), None)) is None:
+            raise CheckpointError("neither generation_config.json nor config.json has a decoder_start_token_id")
+        if _count("decoder_start_token_id", start) >= self._vocabulary:
+            raise CheckpointError(f"decoder_start_token_id is {start}, outside the vocabulary of {self._vocabulary}")
+        forced = self._values.get("forced_bos_token_id")
+        return [start, *([] if forced is None else self._checked("forced_bos_token_id", forced, False)[:1])]
 
     def under(self, asked: Mapping[str, Any], *, insist: bool = True) -> dict[str, Any]:
         """The checked settings that are in force. "temperature" is 0 for a greedy generation.

@@ -14,7 +14,7 @@ from headwise.checks import one_of, whole_number
 from headwise.services import progress
 from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._errors import PromptError
-from headwise_models._evaluation.methods import Ranked, has_only_softmax_layers, rank_tokens
+from headwise_models._evaluation.methods import Ranked, obstacle_to_rollout, rank_tokens
 from headwise_models._evaluation.result import Evaluation
 from headwise_models._evaluation.wording import METHODS
 from headwise_models._explaining.scores import SCORES, Floats, finite_on_host
@@ -114,8 +114,8 @@ def _chosen_methods(model: Any, methods: Sequence[str] | None) -> list[str]:
     if isinstance(methods, str) or (methods is not None and not len(methods)):
         raise ConfigError(f"methods must be a list of one or more of {', '.join(METHODS)}, got {methods!r}")
     chosen = [one_of("method", method, METHODS) for method in dict.fromkeys(methods or METHODS)]
-    if "rollout" in chosen and not has_only_softmax_layers(model):
-        reason = "rollout needs attention weights in every layer, and this model has recurrent layers"
+    if "rollout" in chosen and (obstacle := obstacle_to_rollout(model)):
+        reason = f"rollout needs attention weights over one sequence in every layer, and this model has {obstacle}"
         if methods is not None:
             raise ConfigError(reason)
         warnings.warn(f"{reason}, so it is left out", stacklevel=3)
@@ -126,7 +126,8 @@ def _chosen_methods(model: Any, methods: Sequence[str] | None) -> list[str]:
 def _deletable(model: Any, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Special tokens stay: a model breaks without them, whatever the prompt says."""
     added = {} if model.tokenizer is None else model.tokenizer._inner.get_added_tokens_decoder()
-    return ~np.isin(ids, [index for index, token in added.items() if token.special])
+    is_given = np.arange(len(ids)) < len(ids) - len(model._vocabulary.opening)
+    return is_given & ~np.isin(ids, [index for index, token in added.items() if token.special])
 
 
 def _groups(questions: Sequence[Question]) -> Iterator[list[int]]:
@@ -142,9 +143,9 @@ def _groups(questions: Sequence[Question]) -> Iterator[list[int]]:
 def _scores(model: Any, tokens: Tokens, kept: NDArray[np.bool_], ranked: Ranked, deletion: str) -> Floats:
     """The score for each row of `kept`, (..., L). Methods often agree on a row, which then runs once."""
     network, backend, ids = model._network, model._network.backend, np.array(tokens.ids)
-    rows = kept.reshape(-1, len(ids)).copy()
+    rows, given = kept.reshape(-1, len(ids)).copy(), len(ids) - len(model._vocabulary.opening)
     if deletion == "remove":  # a model needs one token, so with none left it gets the last
-        rows[~rows.any(axis=1), -1] = True
+        rows[~rows[:, :given].any(axis=1), given - 1] = True
     distinct, back = np.unique(rows, axis=0, return_inverse=True)
     scores = np.full(len(distinct), ranked.score.value)
     to_run = sorted(np.flatnonzero(~distinct.all(axis=1)), key=lambda row: distinct[row].sum())
@@ -153,8 +154,8 @@ def _scores(model: Any, tokens: Tokens, kept: NDArray[np.bool_], ranked: Ranked,
         batch = to_run[start : start + size]
         feed = model._feed([tokens if deletion == "zero" else tokens.only(distinct[row]) for row in batch], 1)
         if deletion == "zero":
-            left = backend.xp.where(backend.from_numpy(distinct[batch, :, None]), feed.arrays[0], 0.0)
-            feed = feed._replace(arrays=[left])
+            left = backend.xp.where(backend.from_numpy(distinct[batch, :given, None]), feed.arrays[0], 0.0)
+            feed = feed._replace(arrays=[left, *feed.arrays[1:]])
         hidden = hidden_state(network, feed)
         states = finite_on_host(backend, "hidden states", hidden).reshape(len(batch), -1).astype(np.float64)
         scores[batch] += (states - ranked.hidden) @ ranked.score.direction  # so no logits are needed

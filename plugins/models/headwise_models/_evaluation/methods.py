@@ -11,6 +11,7 @@ from headwise.passes import Observer, Pass, Stage
 from headwise_models._explaining.method import Method
 from headwise_models._explaining.run import Run
 from headwise_models._explaining.scores import Ask, Floats, Score, finite_on_host
+from headwise_models._networks.encoder_decoder import CrossBlock
 from headwise_models._tasks.model import TextModel
 from headwise_models._text.prompts import Question
 
@@ -23,8 +24,10 @@ class Ranked(NamedTuple):
     relevance: dict[str, Floats]
 
 
-def has_only_softmax_layers(model: TextModel) -> bool:
-    return not any(isinstance(module, GatedDeltaNet) for _, module in model._network.named_modules())
+def obstacle_to_rollout(model: TextModel) -> str | None:
+    kinds = {GatedDeltaNet: "recurrent layers", CrossBlock: "cross-attention"}
+    modules = [module for _, module in model._network.named_modules()]
+    return next((name for kind, name in kinds.items() if any(isinstance(each, kind) for each in modules)), None)
 
 
 class _MeanAttention(Observer):
@@ -53,17 +56,22 @@ def rank_tokens(model: TextModel, questions: Sequence[Question], methods: Sequen
     run = Run(model._network, feed, method, true_gradient="gradient_x_input" in methods)
     asks = [Ask(row, -1, question.target_id, question.contrast_id) for row, question in enumerate(questions)]
     scores, real = model._readout.scores(run.output, asks, kind), feed.options["padding_mask"]
-    found: dict[str, Floats] = {}
+    found: dict[str, list[Floats]] = {}
     for name in methods:
         if name in ("attnlrp", "cplrp"):
-            found[name] = run.trace(scores, LRPConfig(attention=name)).inputs[0]
+            found[name] = run.trace(scores, LRPConfig(attention=name)).inputs
         elif name == "gradient_x_input":
-            found[name] = run.trace(scores, kind=Pass.GRADIENT).inputs[0]
+            found[name] = run.trace(scores, kind=Pass.GRADIENT).inputs
         elif name == "rollout":  # a language model reads its last token, and a classifier its first
             read_at = [-1] * len(real) if model._reads_last_token else real.argmax(axis=1).tolist()
-            found[name] = np.array([rollout([a[row] for a in attention.layers], at) for row, at in enumerate(read_at)])
+            flows = [rollout([a[row] for a in attention.layers], at) for row, at in enumerate(read_at)]
+            found[name] = [np.array(flows)]
     states = finite_on_host(model._network.backend, "hidden states", run.output[:, -1, :])
+
+    def of_row(inputs: list[Floats], row: int) -> Floats:
+        return np.concatenate([x[row, places] for x, places in zip(inputs, model._columns(feed, row), strict=True)])
+
     return [
-        Ranked(score, states[row], {name: values[row, real[row]] for name, values in found.items()})
+        Ranked(score, states[row], {name: of_row(inputs, row) for name, inputs in found.items()})
         for row, score in enumerate(scores)
     ]

@@ -34,8 +34,9 @@ class Findings:
         trace, scores = self.trace, [score for score in self.scores if score.ask.row == row]
         parts = [values[row, places] for values, places in zip(trace.inputs, columns, strict=True)]
         totals, starts = [float(p.sum(dtype=np.float64)) for p in parts], np.cumsum([0, *map(len, parts)])
-        positioned = {stage.source: values[row] for stage, values in trace.of(Role.POSITIONS)}
-        positions = sum((float(a.sum(dtype=np.float64)) - totals[source] for source, a in positioned.items()), 0.0)
+        positioned = trace.of(Role.POSITIONS)
+        positions = sum((float(values[row].sum(dtype=np.float64)) for _, values in positioned), 0.0)
+        positions -= sum(totals[source] for source in {stage.source for stage, _ in positioned})
         softmax = sum((float(layer[row]) for layer in trace.softmax), 0.0)
         score, tokens = sum(each.value for each in scores), sum(totals)
         edits = sum((float(values[row]) for values, _ in trace.edits), 0.0)
@@ -48,7 +49,8 @@ class Findings:
             whole = np.pad(values[row], (trace.inputs[source].shape[1] - values.shape[1], 0))
             layers[layer, starts[source] : starts[source + 1]] = whole[columns[source]]
         heads = [[x for s, a in trace.of(Role.HEADS) if s.layer == i for x in a[row]] for i in range(len(layers))]
-        counts = [len(layer) for layer in heads]
+        counts, shifts = [len(layer) for layer in heads], np.cumsum([0, *(x.shape[1] for x in trace.inputs[:-1])])
+        joined = np.concatenate([shift + places for shift, places in zip(shifts, columns, strict=True)])
         return {
             "relevance": np.concatenate(parts),
             "score": score,
@@ -58,7 +60,7 @@ class Findings:
             "layer_relevance": layers,
             "head_relevance": np.array([layer + [0] * (max(counts) - len(layer)) for layer in heads], dtype),
             "head_counts": counts,
-            "attention_maps": None if self.maps is None else [_cut(weights, row, columns[0]) for weights in self.maps],
+            "attention_maps": None if self.maps is None else [_cut(weights, row, joined) for weights in self.maps],
         }
 
 

@@ -25,7 +25,7 @@ class Run:
 
     Attributes:
         output: the network's, as (N, positions, width).
-        maps: if the method asks for them, the weights of each stage of heads.
+        maps: if the method asks for them, the weights of each layer.
     """
 
     def __init__(
@@ -38,7 +38,8 @@ class Run:
         true_gradient: bool = False,
     ) -> None:
         self._method, self._taps = method, Taps(feed.arrays[0].shape[0], step)
-        choice, maps = RuleChoice(method.rules or {}), AttentionMaps(len(network.layers))
+        choice = RuleChoice(method.rules or {})
+        maps = AttentionMaps(len(network.layers), [x.shape[1] for x in feed.arrays])
         wanted = [observer for observer, asked in ((choice, method.rules), (maps, method.attention_maps)) if asked]
         keep = Keep.EVERYTHING if true_gradient or method.exact is not None else Keep.MODIFIED_GRADIENT
         editors = [method.edit] if isinstance(method.edit, Editor) else []
@@ -49,7 +50,7 @@ class Run:
         choice.check_all_used()
         rows, *_, width = self._output.shape
         self.output: Array = network.backend.xp.reshape(self._output.data, (rows, -1, width))
-        self.maps = list(maps.layers.values()) if method.attention_maps else None
+        self.maps = maps.by_layer() if method.attention_maps else None
 
     def trace(self, scores: Sequence[Score], config: LRPConfig | None = None, kind: Pass | None = None) -> Trace:
         """One reverse pass, for the sum of `scores`. By default, the method says which."""

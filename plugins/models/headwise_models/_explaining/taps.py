@@ -1,9 +1,12 @@
 """Reads relevance off the stages of a run, by the role that each declares."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from headwise.backend import Array, Backend
 from headwise.ops import AttentionOp, Op, Role, Signals, SoftmaxOp, Tape, Value, Walk
@@ -103,19 +106,33 @@ class Taps(Observer):
 
 
 class AttentionMaps(Observer):
-    """`layers` has the weights (N, H, queries, keys) of each stage of heads, or None for one that has no softmax."""
+    """Keeps the attention weights. `lengths` are those of the network's inputs, whose tokens it lays end to end."""
 
-    def __init__(self, layer_count: int) -> None:
-        self._layer_count, self.layers = layer_count, dict[str, Floats | None]()
+    def __init__(self, layer_count: int, lengths: Sequence[int]) -> None:
+        self._layer_count, self._starts = layer_count, np.cumsum([0, *lengths]).tolist()
+        self._layers, self._keys = defaultdict[int | None, dict[str, Floats | None]](dict), Stage()
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
-        if stage.role is Role.HEADS and stage.name not in self.layers:
-            self.layers[stage.name] = None
-            if isinstance(op, AttentionOp):
-                (batch, heads, queries, _), keys = op.call.q.shape, op.call.k.shape[2]
-                check_map_size(self._layer_count * batch * heads * queries * keys, _MOST_MAP_WEIGHTS, "in memory")
-                self.layers[stage.name] = tape.backend.to_numpy(tape.backend.widen(op.weights()))
+        if stage.role is Role.KEYS:
+            self._keys = stage
+        if stage.role is Role.HEADS and stage.name not in (layer := self._layers[stage.layer]):
+            layer[stage.name] = self._weights(tape.backend, stage, op) if isinstance(op, AttentionOp) else None
         return output
+
+    def by_layer(self) -> list[Floats | None]:
+        """(N, H, L, L), with the heads of a block's attention layers in turn; None if one of them has no softmax."""
+        joined: list[Floats | None] = []
+        for layer in self._layers.values():
+            found = [weights for weights in layer.values() if weights is not None]
+            joined.append(None if len(found) < len(layer) else np.concatenate(found, 1) if found[1:] else found[0])
+        return joined
+
+    def _weights(self, backend: Backend, stage: Stage, op: AttentionOp) -> Floats:
+        (batch, heads, *_), starts = op.call.q.shape, self._starts
+        check_map_size(self._layer_count * batch * heads * starts[-1] ** 2, _MOST_MAP_WEIGHTS, "in memory")
+        weights: Floats = backend.to_numpy(backend.widen(op.weights()))
+        around = [(starts[source], starts[-1] - starts[source + 1]) for source in (stage.source, self._keys.source)]
+        return np.pad(weights, [(0, 0), (0, 0), *around]) if np.any(around) else weights
 
 
 def by_token(backend: Backend, kind: Pass, signal: Array, value: Array) -> Array:

@@ -30,6 +30,17 @@ class Generation:
     token_ids: list[int]
 
 
+class Opening(NamedTuple):
+    """The `ids` that a generation goes on from. After a `source`, which an encoder read, they are no part of its text.
+
+    `unspoken` tokens add nothing to the text either.
+    """
+
+    ids: Sequence[int]
+    source: Sequence[int] | None = None
+    unspoken: Collection[int] = ()
+
+
 def collected(tokens: Iterator[NewToken], count: int) -> Generation:
     new = []
     with progress("generating", count) as step:
@@ -41,7 +52,7 @@ def collected(tokens: Iterator[NewToken], count: int) -> Generation:
 
 def new_tokens(
     advance: Callable[[list[int]], NDArray[Any]],
-    start: Sequence[int],
+    opening: Opening,
     count: int,
     settings: Mapping[str, Any],
     sampler: Sampler,
@@ -49,26 +60,25 @@ def new_tokens(
     *,
     ends: Collection[int],
     stop_at_end: bool = True,
-    source: Sequence[int] | None = None,
 ) -> Iterator[NewToken]:
-    """Yield up to `count` tokens that follow `start`.
+    """Yield up to `count` tokens that follow `opening`.
 
     Args:
         advance: takes the ids that it has not seen yet, and gives the logits (vocabulary,) on the host.
         settings: from `GenerationSettings.under`.
         ends: the end-of-text tokens.
-        source: what an encoder read, where `start` is only a decoder's first token.
     """
-    ids, pending = list(start), list(start)
+    start, source, unspoken = opening
+    ids, pending, before = list(start), list(start), start if source is None else ()
     rules = LogitRules(settings, len(ids), count, start if source is None else source, ends)
-    reply = None if tokenizer is None else _Reply(tokenizer, start, settings.get("stop_strings", []))
+    reply = None if tokenizer is None else _Reply(tokenizer, before, settings.get("stop_strings", []))
     deadline = time.monotonic() + settings.get("max_time", float("inf"))
     for remaining in reversed(range(count)):
         token = sampler.choose(rules(advance(pending), ids))
         if stop_at_end and token in ends:
             yield NewToken(token, "" if reply is None else reply.rest())
             return
-        text = f"<{token}>" if reply is None else reply.add(token)
+        text = f"<{token}>" if reply is None else "" if token in unspoken else reply.add(token)
         if not remaining or time.monotonic() >= deadline or (reply is not None and reply.has_stopped):
             yield NewToken(token, text + ("" if reply is None else reply.rest()))
             return

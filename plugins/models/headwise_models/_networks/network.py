@@ -17,15 +17,18 @@ class Network(Part):
     """As a module, it maps token embeddings or patches to the hidden state that `head` reads.
 
     Its two ends, `embed` and `head`, stay off the tape. `inputs` has a stage's name for each array that `wire` takes.
+    `embedding_scale` multiplies the token embeddings.
     """
 
     inputs: ClassVar[tuple[str, ...]] = ("embedding",)
     embedding: Parameter
     layers: ModuleList[Module]
     head: Linear
+    embedding_scale = 1.0
 
     def embed(self, ids: NDArray[np.int64]) -> Array:
-        return lookup(self.backend, self.embedding.data, ids)
+        rows = lookup(self.backend, self.embedding.data, ids)
+        return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
 
 class Feed(NamedTuple):

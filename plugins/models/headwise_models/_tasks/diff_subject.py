@@ -1,8 +1,10 @@
 """Lets `headwise.diff` run a model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from headwise import Cache, Module
 from headwise.backend import Array
@@ -46,6 +48,18 @@ class _NextToken(Module):
         return tape.run("head", self.network.head, last_tokens(tape, hidden, None if every else 1))
 
 
+class _FirstToken(Module):
+    """From a source's embeddings to the logits of the token after the decoder's `opening`."""
+
+    def __init__(self, network: Network, opening: Sequence[int]) -> None:
+        super().__init__(device=network.backend, dtype=network.dtype)
+        self.network, self._opening = network, np.array([opening])
+
+    def wire(self, tape: Tape, x: Value) -> Value:
+        hidden = tape.run("", self.network, x, Value(self.network.embed(self._opening)))
+        return tape.run("head", self.network.head, last_tokens(tape, hidden, 1))
+
+
 def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
     """A model that is given by name is loaded on the host in float32. The diff copies it to each side."""
     model = load(subject, device="reference") if isinstance(subject, str | os.PathLike) else subject
@@ -57,7 +71,9 @@ def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
         return None
     if isinstance(given, os.PathLike):
         raise PromptError(f"{model.name} takes text, not an image")
-    (x,), options = model._feed([model._vocabulary.prompt(given)])
-    if isinstance(model, LanguageModel):
+    (x, *_), options = model._feed([model._vocabulary.prompt(given)])
+    if isinstance(model._network, Decoder):
         return _NextToken(model._network), x
+    if isinstance(model, LanguageModel):
+        return _FirstToken(model._network, model._vocabulary.opening), x
     return _Labels(model._network, token_types=options.get("token_types")), x

@@ -24,9 +24,10 @@ from headwise_models._explaining.findings import wording
 from headwise_models._explaining.method import Method, Rules
 from headwise_models._explaining.scores import Ask, finite_on_host
 from headwise_models._family import Plan
-from headwise_models._generating.loop import Generation, NewToken, collected, new_tokens
+from headwise_models._generating.loop import Generation, NewToken, Opening, collected, new_tokens
 from headwise_models._generating.sampling import Sampler
 from headwise_models._networks.decoder import Decoder
+from headwise_models._networks.encoder_decoder import EncoderDecoder
 from headwise_models._networks.network import Feed, hidden_state
 from headwise_models._tasks.citing import Citing
 from headwise_models._tasks.model import needed
@@ -46,7 +47,7 @@ class LanguageModel(Citing):
         eos_token_ids: the tokens at which generation stops. A chat also stops at the tokenizer's own.
     """
 
-    _network: Decoder
+    _network: Decoder | EncoderDecoder
     _reads_last_token = True
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
@@ -241,7 +242,7 @@ class LanguageModel(Citing):
         found = self._findings(feed, method, *([[ask] for ask in asks] if per_token else [asks]))
         total = reduce(add, found)
         steps = (
-            self._explanation(each, 0, whole.first(seen), np.arange(seen))
+            self._explanation(each, 0, whole.first(seen), *self._columns(feed, 0, seen))
             for seen, each in enumerate(found, len(prompt.ids))
         )
         return AnswerExplanation(
@@ -252,13 +253,17 @@ class LanguageModel(Citing):
             probabilities=np.array([score.probability for score in total.scores]),
             steps=list(steps) if per_token else None,
             **wording(whole),
-            **total.evidence(0, np.arange(len(whole.ids))),
+            **total.evidence(0, *self._columns(feed, 0)),
         )
+
+    def _opening(self, prompt: Tokens) -> Opening:
+        return Opening(prompt.ids)
 
     def _stream(
         self, prompt: Tokens, count: int, options: Mapping[str, Any], insist: bool = True
     ) -> Iterator[NewToken]:
-        asked, ids = dict(options), prompt.ids
+        asked, opening = dict(options), self._opening(prompt)
+        ids = opening.ids
         seed, stops, edit = asked.pop("seed", None), asked.pop("stop_at_eos", True), asked.pop("edit", ())
         settings = self._generation.under(asked, insist=insist)
         room = self.context_length - len(ids) + 1  # the last new token is never fed back
@@ -271,17 +276,21 @@ class LanguageModel(Citing):
         ends = {*self.eos_token_ids, *([] if turn_end is None else [turn_end])}
         ends = set(settings.get("eos_token_id", ())) if "eos_token_id" in asked else ends
         network, seen = self._network, list[int]()
-        editors = self._editing(edit, Feed([network.embed(np.array([ids]))]), max(count - 1, 0)) if edit else []
+        editors = self._editing(edit, self._feed([prompt]), max(count - 1, 0)) if edit else []
         backend, caches = network.backend, network.new_caches() if self._can_cache(editors) else None
+        source = [] if opening.source is None else [network.embed(np.array([opening.source]))]
 
         def advance(pending: list[int]) -> NDArray[Any]:
             for editor in editors:
                 editor.cached = len(seen) if caches else 0
+            is_one_token = len(pending) == 1 and bool(seen or not source)
             seen.extend(pending)
-            with backend.decoding(count) if len(pending) == 1 else nullcontext():
-                feed = Feed([network.embed(np.array([pending if caches else seen]))], {"caches": caches, "last": 1})
+            with backend.decoding(count) if is_one_token else nullcontext():
+                feed = Feed(
+                    [*source, network.embed(np.array([pending if caches else seen]))], {"caches": caches, "last": 1}
+                )
                 logits = self._head(hidden_state(network, feed, editors), editors)
             return np.asarray(finite_on_host(backend, "logits", logits)[0, 0])
 
         sampler = Sampler(settings, seed)
-        return new_tokens(advance, ids, count, settings, sampler, self.tokenizer, ends=ends, stop_at_end=stops)
+        return new_tokens(advance, opening, count, settings, sampler, self.tokenizer, ends=ends, stop_at_end=stops)

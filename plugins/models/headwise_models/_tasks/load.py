@@ -17,6 +17,7 @@ from headwise_models._checkpoints.table import places, transposed_modules
 from headwise_models._errors import CheckpointError
 from headwise_models._family import Family, Plan
 from headwise_models._networks.blocks import blank
+from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.text_classifier import TextClassifier
@@ -25,6 +26,7 @@ _M = TypeVar("_M")
 AnyModel: TypeAlias = LanguageModel | TextClassifier | ImageClassifier
 _TASKS: dict[str, type[AnyModel]] = {
     "language model": LanguageModel,
+    "encoder-decoder": EncoderDecoderModel,
     "text classifier": TextClassifier,
     "image classifier": ImageClassifier,
 }

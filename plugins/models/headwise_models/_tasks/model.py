@@ -91,6 +91,10 @@ class TextModel(Model):
             options["token_types"] = left_padded(types)[0]
         return Feed([self._network.embed(ids)], options)
 
+    def _columns(self, feed: Feed, row: int, count: int | None = None) -> list[Columns]:
+        """Where a row's tokens, or the first `count` of them, lie in each of the feed's arrays."""
+        return [np.flatnonzero(feed.options["padding_mask"][row])[:count]]
+
     def _batch(self, prompts: Any, last: int | None, chat: bool = False, template_args: TemplateArgs = None) -> Batch:
         def ask(prompt: Any, *_: Any) -> Question:
             return Question(self._vocabulary.prompt(prompt, chat, template_args), None, None)
@@ -114,8 +118,8 @@ class TextModel(Model):
             return []
         feed = self._feed([question.tokens for question in questions], None if method.attention_maps else 1)
         asks = [Ask(row, -1, question.target_id, question.contrast_id) for row, question in enumerate(questions)]
-        (found,), real = self._findings(feed, method, asks), feed.options["padding_mask"]
-        return [self._explanation(found, row, q.tokens, np.flatnonzero(real[row])) for row, q in enumerate(questions)]
+        (found,) = self._findings(feed, method, asks)
+        return [self._explanation(found, row, q.tokens, *self._columns(feed, row)) for row, q in enumerate(questions)]
 
     def _explanation(self, found: Findings, row: int, tokens: Tokens, *columns: Columns) -> Explanation:
         return Explanation(

@@ -21,7 +21,7 @@ from headwise_models._explaining.reading import BlockOutputs, Bypass, LensLayer,
 from headwise_models._explaining.scores import Readout, finite_on_host
 from headwise_models._networks.network import Feed, Network, enter, hidden_state
 
-_MASKS = ("padding_mask", "decoder_padding_mask")  # of a network's inputs, in order
+MASKS = ("padding_mask", "decoder_padding_mask")  # of a network's inputs, in order
 _MOST_WEIGHTS = 1 << 30
 
 
@@ -119,7 +119,7 @@ class Readable:
         if not (edits := listed(edit)):
             return []
         places: list[Places | None] = []
-        for x, mask in zip(feed.arrays, _MASKS, strict=False):
+        for x, mask in zip(feed.arrays, MASKS, strict=False):
             padding = Padding.of(self._network.backend, feed.options.get(mask), *x.shape[:2])
             real = np.ones(x.shape[:2], bool) if padding is None else padding.real
             places.append(Places(real, later if len(places) == len(feed.arrays) - 1 else 0) if x.ndim == 3 else None)

@@ -27,6 +27,7 @@ class Vocabulary:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None = None
     segments: Segments | None = None
+    opening: Sequence[int] = ()  # what a decoder starts with after a source, and so what every prompt ends with
 
     def ids(self, name: str, ids: object, *axes: str) -> NDArray[np.int64]:
         """Check an array of ids that has these axes, the last of which is the length."""

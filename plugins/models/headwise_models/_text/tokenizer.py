@@ -40,10 +40,11 @@ class Tokens(NamedTuple):
         return Tokens._make(each[:count] if isinstance(each, list) else each for each in self)
 
     def followed_by(self, answer: "Tokens") -> "Tokens":
-        """An answer's characters are counted on from the prompt's."""
+        """An answer's characters are counted on from the prompt's, and it has the type of the prompt's last token."""
         spans, flags = self.spans(), [part.is_template or [False] * len(part.ids) for part in (self, answer)]
         spans = spans + [(spans[-1][1] + start, spans[-1][1] + end) for start, end in answer.spans()]
-        return Tokens(self.ids + answer.ids, self.texts + answer.texts, is_template=flags[0] + flags[1], offsets=spans)
+        ids, types = self.ids + answer.ids, self.types and self.types + self.types[-1:] * len(answer.ids)
+        return Tokens(ids, self.texts + answer.texts, types, is_template=flags[0] + flags[1], offsets=spans)
 
     def spans(self) -> list[tuple[int, int]]:
         """Each token's characters in the text that it came from. A template's token has none: it starts at its end."""

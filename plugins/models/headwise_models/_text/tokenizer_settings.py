@@ -19,6 +19,7 @@ _FAMILY_KINDS = {
     "gpt2": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "t5": "T5Tokenizer",
     "qwen3_5": "Qwen3_5Tokenizer",
     "qwen3_5_text": "Qwen3_5Tokenizer",
 }
@@ -121,6 +122,8 @@ class TokenizerSettings:
             self._fix_mistral(inner)
         elif self.kind in _PLAIN_KINDS:
             return
+        elif self.kind == "T5Tokenizer" and isinstance(inner.model, models.Unigram):
+            self._space_before_words(inner)
         elif isinstance(inner.model, models.WordPiece):
             asked = self.values.keys() & {"do_lower_case", "strip_accents", "tokenize_chinese_chars"}
             is_bert = self.kind in WORDPIECE_KINDS
@@ -179,6 +182,12 @@ class TokenizerSettings:
                 "puts a space before a text; give token ids if the model needs none",
                 stacklevel=2,
             )
+
+    def _space_before_words(self, inner: Any) -> None:
+        """As in SentencePiece, any run of whitespace only parts two words, and none is left at the end."""
+        from tokenizers.pre_tokenizers import Metaspace, Sequence, WhitespaceSplit
+
+        inner.pre_tokenizer = Sequence([WhitespaceSplit(), Metaspace("▁", "always", True)])
 
     def _fix_mistral(self, inner: Any) -> None:
         """Some large vocabularies were published with a wrong pattern, which transformers 5 mends when it saves."""
