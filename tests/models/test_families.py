@@ -118,9 +118,12 @@ def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path):
     assert relative_error(load(tmp_path).logits(IDS), peer(IDS).logits) < 1e-5
 
 
-def test_dynamic_rope_gives_the_same_logits_and_refuses_to_generate_from_a_stale_cache(tmp_path):
-    peer, ids = save_tiny("Llama", tmp_path, max_position_embeddings=12, rope_parameters=DYNAMIC), list(range(20))
-    model = load(tmp_path)
-    assert relative_error(model.logits([ids]), peer(torch.tensor([ids])).logits) < 1e-5
-    with pytest.raises(hw.StateError, match="dynamic RoPE scaling changes its frequencies past 12 tokens"):
-        model.generate(ids, max_new_tokens=3, stop_at_eos=False)
+@pytest.mark.parametrize("length", [5, 20], ids=["crossing", "beyond"])
+@pytest.mark.parametrize("scaling", [DYNAMIC, LONGROPE], ids=["dynamic", "longrope"])
+def test_a_rope_that_changes_with_the_length_generates_what_whole_runs_give(scaling, length, device, tmp_path):
+    context = 8 if scaling is DYNAMIC else 32
+    peer = save_tiny("Llama", tmp_path, head_dim=4, max_position_embeddings=context, rope_parameters=scaling)
+    model, ids = load(tmp_path, device=device), IDS[:1, :length]
+    assert relative_error(model.logits(ids), peer(ids).logits) < 1e-5
+    new = peer.generate(ids, max_new_tokens=10, no_repeat_ngram_size=1, use_cache=False)[0, length:]
+    assert model.generate(ids[0].tolist(), 10, no_repeat_ngram_size=1).token_ids == new.tolist()

@@ -44,13 +44,15 @@ class _Finder:
         self._actual = next((p for p in prefixes if any(name.startswith(p) for name in self._present)), "")
         self.used: set[str] = set()
 
-    def find(self, names: Sequence[str], shape: tuple[int, ...]) -> Place:
-        """A tied parameter has several names. A file may hold any of its copies, or all."""
+    def find(self, names: Sequence[str], shape: tuple[int, ...]) -> Place | None:
+        """A tied parameter has several names. A file may hold any of its copies, or all. None is for one left out."""
         spelt = [[self._respelt(place) for place in places(self._table, name, shape)] for name in names]
         if not any(spelt):
             raise CheckpointError(f"the family's table has no entry for the parameter {names[0]}")
         found = [place for each in spelt for place in [p for p in each if p.tensor in self._present][:1]]
         first, *copies = found or next(filter(None, spelt))[:1]
+        if not found and first.form.optional:
+            return None
         if (stored := self._checkpoint.shape(first.tensor)) != first.stored_shape:
             raise CheckpointError(
                 f"the tensor {first.tensor} has shape {stored}, but the config needs {first.stored_shape}"
@@ -82,12 +84,12 @@ def fill(
     for path, module in network.named_modules():
         for attribute, member in vars(module).items():
             name = f"{path}.{attribute}".removeprefix(".")
+            is_on_host = attribute in getattr(module, "host_arrays", ())
             if isinstance(member, Parameter):
                 names[member].append(name)
-            elif attribute in getattr(module, "host_arrays", ()) and member is not None:
-                place = finder.find([name], member.shape)
+            elif is_on_host and member is not None and (place := finder.find([name], member.shape)):
                 setattr(module, attribute, place.cut(checkpoint.tensor(place.tensor)))
-    plan = {parameter: finder.find(spellings, parameter.data.shape) for parameter, spellings in names.items()}
+    plan = {p: place for p, spellings in names.items() if (place := finder.find(spellings, p.data.shape))}
     if extra := [n for n in checkpoint.tensor_names if n not in finder.used and not re.fullmatch(unused, n)]:
         raise CheckpointError(f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}")
     slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32))

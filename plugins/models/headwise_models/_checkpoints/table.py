@@ -19,6 +19,7 @@ class Stored:
         transposed: it is stored as (in, out).
         row: the stored shape of one row of a weight, as for a convolution.
         stack: the tensor has one more axis in front, of this size. The last `*` of the table's key indexes it.
+        optional: a checkpoint may lack it, and the parameter is then zero.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Stored:
     transposed: bool = False
     row: tuple[int, ...] | None = None
     stack: int | None = None
+    optional: bool = False
 
 
 Entry: TypeAlias = str | Stored | Sequence[str | Stored]

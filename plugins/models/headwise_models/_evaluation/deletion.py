@@ -17,7 +17,7 @@ from headwise_models._errors import PromptError
 from headwise_models._evaluation.methods import Ranked, obstacle_to_rollout, rank_tokens
 from headwise_models._evaluation.result import Evaluation
 from headwise_models._evaluation.wording import METHODS
-from headwise_models._explaining.scores import SCORES, Floats, finite_on_host
+from headwise_models._explaining.scores import SCORES, Floats
 from headwise_models._networks.network import hidden_state
 from headwise_models._text.chat import TemplateArgs
 from headwise_models._text.prompts import Prompt, Question, ask_each
@@ -156,7 +156,6 @@ def _scores(model: Any, tokens: Tokens, kept: NDArray[np.bool_], ranked: Ranked,
         if deletion == "zero":
             left = backend.xp.where(backend.from_numpy(distinct[batch, :given, None]), feed.arrays[0], 0.0)
             feed = feed._replace(arrays=[left, *feed.arrays[1:]])
-        hidden = hidden_state(network, feed)
-        states = finite_on_host(backend, "hidden states", hidden).reshape(len(batch), -1).astype(np.float64)
-        scores[batch] += (states - ranked.hidden) @ ranked.score.direction  # so no logits are needed
+        hidden = backend.xp.reshape(hidden_state(network, feed), (len(batch), -1))
+        scores[batch] = model._readout.value_at(ranked.score, ranked.hidden, hidden)
     return scores[back].reshape(kept.shape[:-1])

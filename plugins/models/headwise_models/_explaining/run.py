@@ -57,7 +57,8 @@ class Run:
         kind = kind or (Pass.MODIFIED_GRADIENT if self._method.exact is None else Pass.RELEVANCE)
         backend, direction = self._tape.backend, np.zeros(self.output.shape)
         for score in scores:
-            direction[score.ask.row, score.ask.position] += score.direction
+            is_curved = kind is Pass.GRADIENT and score.slope is not None
+            direction[score.ask.row, score.ask.position] += score.slope if is_curved else score.direction
         output = self._output.data if kind is Pass.GRADIENT else backend.widen(self._output.data)
         seed = backend.from_numpy(direction.reshape(self._output.shape), backend.dtype_name(output))
         seeds = [(self._output, seed * output if kind is Pass.RELEVANCE else seed)]

@@ -1,8 +1,8 @@
 """The number that gets explained: a target's logit, alone, less the mean logit, or less a rival's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from headwise_models._errors import NumericError, PromptError
 Floats: TypeAlias = NDArray[np.floating[Any]]
 SCORES = ("centered", "logit")
 _RIVALS = 5
+_CHUNK = 1024  # rows of the head that are widened at a time
 
 
 def finite_on_host(backend: Backend, name: str, array: Array) -> Floats:
@@ -35,7 +36,10 @@ class Ask(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """`value` is `hidden . direction`, plus whatever the head's bias adds."""
+    """`value` is `hidden . direction`, plus whatever the head's bias adds.
+
+    Under a cap that holds at this hidden state alone, and `slope` is the true gradient.
+    """
 
     ask: Ask
     kind: str
@@ -45,18 +49,37 @@ class Score:
     probability: float
     prediction_id: int
     rivals: Sequence[tuple[int, float]] = ()  # the likeliest ids but the target's, with their probabilities
+    slope: Floats | None = None
 
 
 class Readout:
     """A model's last linear layer, which stays off the tape: a score needs only a row or two of it.
 
     `noun` is what its outputs stand for: "token" or "label". If `independent`, each has a sigmoid of its own.
+    A `cap` c turns each logit z into `c * tanh(z / c)`, which passes relevance on by the identity rule.
     """
 
-    def __init__(self, head: Linear, noun: str = "token", *, independent: bool = False) -> None:
+    def __init__(
+        self, head: Linear, noun: str = "token", *, independent: bool = False, cap: float | None = None
+    ) -> None:
         self._head, self.noun, self._independent = head, noun, independent or head.out_features == 1
+        self._cap = cap
 
     def logits(self, hidden: Array) -> Array:
+        logits, backend, cap = self._uncapped(hidden), self._head.backend, self._cap
+        if cap is None:
+            return logits
+        return backend.cast(cap * backend.xp.tanh(backend.widen(logits) / cap), logits.dtype)
+
+    def value_at(self, score: Score, old: Floats, new: Array) -> Floats:
+        """What `score`, read from the hidden state `old`, would be at each of `new`, (N, width)."""
+        backend = self._head.backend
+        if self._cap is None:  # no logits are needed
+            states = finite_on_host(backend, "hidden states", new).astype(np.float64)
+            return np.asarray(score.value + (states - old) @ score.direction)
+        return np.asarray(finite_on_host(backend, "logits", self.logits(new)) @ self._weights(score))
+
+    def _uncapped(self, hidden: Array) -> Array:
         head = self._head
         return head.backend.linear(hidden, head.weight.data, None if head.bias is None else head.bias.data)
 
@@ -68,9 +91,30 @@ class Readout:
         """From a network's output (N, positions, width). A contrast overrides `kind`."""
         backend = self._head.backend
         hidden = backend.xp.stack([output[ask.row, ask.position, :] for ask in asks])
-        logits = finite_on_host(backend, "logits", self.logits(hidden))
+        logits = finite_on_host(backend, "logits", self._uncapped(hidden))
         kind = "logit" if logits.shape[1] == 1 else kind  # one logit less its own mean is always zero
-        return [self._score(ask, row.astype(np.float64), kind) for ask, row in zip(asks, logits, strict=True)]
+        read = self._score if self._cap is None else partial(self._capped_score, self._cap)
+        return [read(ask, row.astype(np.float64), kind) for ask, row in zip(asks, logits, strict=True)]
+
+    def _capped_score(self, cap: float, ask: Ask, logits: Floats, kind: str) -> Score:
+        squashed, backend, weight = np.tanh(logits / cap), self._head.backend, self._head.weight.data
+        score = self._score(ask, cap * squashed, kind)
+        ratios = np.divide(cap * squashed, logits, out=np.ones_like(logits), where=logits != 0)
+        shares, both = self._weights(score) * np.stack([ratios, 1 - squashed**2]), np.zeros((2, weight.shape[1]))
+        for start in range(0, len(logits), _CHUNK):
+            if (part := shares[:, start : start + _CHUNK]).any():
+                rows = backend.widen(weight[start : start + part.shape[1], :])
+                both += backend.to_numpy(backend.from_numpy(part, backend.dtype_name(rows)) @ rows)
+        return replace(score, direction=both[0], slope=both[1])
+
+    def _weights(self, score: Score) -> Floats:
+        """What each logit counts for in `score`."""
+        count = self._head.out_features
+        weights = np.full(count, -1 / count if score.kind == "centered" else 0.0)
+        weights[score.target_id] += 1
+        if score.ask.contrast_id is not None:
+            weights[score.ask.contrast_id] = -1
+        return weights
 
     def _score(self, ask: Ask, logits: Floats, kind: str) -> Score:
         prediction_id, contrast_id = int(logits.argmax()), ask.contrast_id
@@ -95,5 +139,5 @@ class Readout:
     @cached_property
     def _mean_row(self) -> Floats:
         backend, weight, count = self._head.backend, self._head.weight.data, self._head.out_features
-        chunks = (weight[start : min(start + 1024, count), :] for start in range(0, count, 1024))
+        chunks = (weight[start : min(start + _CHUNK, count), :] for start in range(0, count, _CHUNK))
         return backend.to_numpy(sum(backend.xp.sum(backend.widen(chunk), axis=0) for chunk in chunks) / count)

@@ -17,7 +17,7 @@ class Network(Part):
     """As a module, it maps token embeddings or patches to the hidden state that `head` reads.
 
     Its two ends, `embed` and `head`, stay off the tape. `inputs` has a stage's name for each array that `wire` takes.
-    `embedding_scale` multiplies the token embeddings.
+    `embedding_scale` multiplies the token embeddings, and with a `logit_cap` c, a logit z becomes `c * tanh(z / c)`.
     """
 
     inputs: ClassVar[tuple[str, ...]] = ("embedding",)
@@ -25,6 +25,7 @@ class Network(Part):
     layers: ModuleList[Module]
     head: Linear
     embedding_scale = 1.0
+    logit_cap: float | None = None
 
     def embed(self, ids: NDArray[np.int64]) -> Array:
         rows = lookup(self.backend, self.embedding.data, ids)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise import ConfigError, LRPConfig
+from headwise import ConfigError, LRPConfig, StateError
 from headwise.backend import Array
 from headwise.checks import whole_number
 from headwise_models._checkpoints.checkpoint import Checkpoint
@@ -280,16 +280,22 @@ class LanguageModel(Citing):
         backend, caches = network.backend, network.new_caches() if self._can_cache(editors) else None
         source = [] if opening.source is None else [network.embed(np.array([opening.source]))]
 
-        def advance(pending: list[int]) -> NDArray[Any]:
+        def logits_after(cached: int) -> Array:
+            """Of the token after `seen`, of which the caches hold the first `cached`."""
             for editor in editors:
-                editor.cached = len(seen) if caches else 0
-            is_one_token = len(pending) == 1 and bool(seen or not source)
+                editor.cached = cached
+            with backend.decoding(count) if len(seen) - cached == 1 and (cached or not source) else nullcontext():
+                feed = Feed([*source, network.embed(np.array([seen[cached:]]))], {"caches": caches, "last": 1})
+                return self._head(hidden_state(network, feed, editors), editors)
+
+        def advance(pending: list[int]) -> NDArray[Any]:
+            nonlocal caches
             seen.extend(pending)
-            with backend.decoding(count) if is_one_token else nullcontext():
-                feed = Feed(
-                    [*source, network.embed(np.array([pending if caches else seen]))], {"caches": caches, "last": 1}
-                )
-                logits = self._head(hidden_state(network, feed, editors), editors)
+            try:
+                logits = logits_after(len(seen) - len(pending) if caches else 0)
+            except StateError:  # at this length, RoPE turns every earlier key otherwise than the caches hold it
+                caches = network.new_caches() if caches else None
+                logits = logits_after(0)
             return np.asarray(finite_on_host(backend, "logits", logits)[0, 0])
 
         sampler = Sampler(settings, seed)

@@ -27,7 +27,8 @@ from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 class Model(Readable):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        self._source, self._network, self._readout = checkpoint._source, plan.network, Readout(plan.network.head)
+        self._source, self._network = checkpoint._source, plan.network
+        self._readout = Readout(plan.network.head, cap=plan.network.logit_cap)
         self.name, self.config, self._plan = checkpoint._name, dict(checkpoint.config), plan
 
     @property
