@@ -9,6 +9,7 @@ import numpy as np
 from headwise_models._errors import PromptError
 from headwise_models._explaining.explanation import Account, Evidence, Explanation, check_same_tokens
 from headwise_models._explaining.scores import Floats
+from headwise_models._explaining.storing import KINDS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,6 +57,9 @@ class AnswerExplanation(Evidence):
         matrix = self.matrix
         extra = {"answer": self.answer, "matrix": None if matrix is None else matrix.tolist()}
         return Evidence.to_dict(replace(self, steps=steps)) | extra
+
+
+KINDS["answer_ids"] = AnswerExplanation
 
 
 def contrasted(ours: AnswerExplanation, other: AnswerExplanation) -> AnswerExplanation:

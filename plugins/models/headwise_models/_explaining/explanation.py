@@ -14,7 +14,7 @@ from headwise_models._errors import PromptError
 from headwise_models._explaining.parts import Flags, Integers, tokens_of_span, tokens_of_text
 from headwise_models._explaining.scores import Floats
 from headwise_models._explaining.showing import views
-from headwise_models._explaining.storing import FORMAT_VERSION, check_stored, plain, rebuilt
+from headwise_models._explaining.storing import FORMAT_VERSION, KINDS, check_stored, plain, rebuilt
 from headwise_models._text.words import joined, word_starts
 
 _MOST_PLAIN_WEIGHTS = 1 << 26  # each takes about 50 bytes on its way to JSON
@@ -153,13 +153,9 @@ class Evidence:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Any:
         """Read what `to_dict` gave, or a row of a results file. An answer's or a picture's comes back as such."""
-        from headwise_models._explaining.answer import AnswerExplanation
-        from headwise_models._explaining.image_explanation import ImageExplanation
-
         check_stored(stored)
-        if "patch_size" in stored:
-            return ImageExplanation.from_dict(stored)
-        return rebuilt(AnswerExplanation if "answer_ids" in stored else Explanation, stored)._checked()
+        kind = next((kind for key, kind in KINDS.items() if key in stored), Explanation)
+        return rebuilt(kind, stored)._checked() if issubclass(kind, Evidence) else kind.from_dict(stored)
 
     def _checked(self) -> Self:
         """JSON keeps no shape for an empty array, and may have been edited."""

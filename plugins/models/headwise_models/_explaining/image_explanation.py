@@ -11,7 +11,7 @@ from headwise.services import PathLike, replacing
 from headwise_models._explaining.explanation import Account
 from headwise_models._explaining.scores import Floats
 from headwise_models._explaining.showing import views
-from headwise_models._explaining.storing import FORMAT_VERSION, check_stored, plain, rebuilt
+from headwise_models._explaining.storing import FORMAT_VERSION, KINDS, check_stored, plain, rebuilt
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,3 +70,6 @@ class ImageExplanation:
 
     def _repr_png_(self) -> bytes:
         return bytes(views().png(self))
+
+
+KINDS["patch_size"] = ImageExplanation

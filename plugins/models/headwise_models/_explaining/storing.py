@@ -13,6 +13,7 @@ from headwise import FormatError
 FORMAT_VERSION = 1
 _Result = TypeVar("_Result")
 _hints = cache(get_type_hints)
+KINDS: dict[str, Any] = {}  # by a key that only its dicts have, each class of result other than the plain one
 
 
 def plain(value: Any) -> Any:
