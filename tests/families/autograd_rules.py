@@ -1,6 +1,7 @@
 """The relevance rules of T5, BART, Gemma and Qwen3-MoE, restated as hooks on transformers' own models."""
 
 import contextlib
+from functools import partial
 
 import torch
 from torch import nn
@@ -29,10 +30,26 @@ def _identity(module, inputs, output):
     return identity_rule(output, inputs[0])
 
 
+def _experts(attention, module, inputs, output):
+    """Every expert runs on every token. The sum that normalises the chosen weights is a constant."""
+    x, (gate, up), experts = inputs[0], _GATE_SHARES[attention], module.experts
+    scores = (x @ module.gate.weight.T).softmax(-1)
+    weights = scores * (scores >= scores.topk(module.gate.top_k).values[..., -1:])
+    weights = weights / weights.sum(-1, keepdim=True).detach() if module.gate.norm_topk_prob else weights
+    gates, ups = torch.einsum("nld,ehd->nleh", x, experts.gate_up_proj).chunk(2, -1)
+    hidden = share_of(identity_rule(nn.functional.silu(gates), gates), gate) * share_of(ups, up)
+    outputs = torch.einsum("nleh,edh->nled", hidden, experts.down_proj)
+    mixed = (share_of(weights, gate)[..., None] * share_of(outputs, up)).sum(2)
+    torch.testing.assert_close(mixed, output, atol=1e-4, rtol=1e-4)
+    return mixed
+
+
 def _hook_for(name, module, attention):
     kind, last, (gate, up) = type(module).__name__, name.rpartition(".")[2], _GATE_SHARES[attention]
     if isinstance(module, nn.LayerNorm):
         return _layer_norm
+    if kind.endswith("SparseMoeBlock"):
+        return partial(_experts, attention)
     if any(part in kind for part in ("RMSNorm", "T5LayerNorm", "GELU", "SiLU")):
         return _identity
     share = _SHARES[attention][_ROLES[last]] if last in _ROLES else None

@@ -8,7 +8,6 @@ from headwise.checks import divides, one_of
 from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Experts, Family, Plan, Routing, Stored
 
-_MOST_EXPERTS = 65536  # in all layers together; V3 has 14,848
 # Keys about training or serving, and sizes that follow from others.
 _IDLE = (
     *("auto_map", "aux_loss_alpha", "seq_aux", "ep_size", "output_router_logits"),
@@ -76,8 +75,8 @@ def _feed_forwards(config: Config, v3: bool, width: int, count: int) -> list[MLP
 
     def expert_layer() -> Experts:
         number, hidden = config.size("n_routed_experts", 256 if v3 else 64), config.size("moe_intermediate_size")
-        if number * len(routed) > _MOST_EXPERTS:
-            raise CheckpointError(f"n_routed_experts={number} makes more than {_MOST_EXPERTS} experts in all")
+        if number * len(routed) > Experts.MOST:
+            raise CheckpointError(f"n_routed_experts={number} makes more than {Experts.MOST} experts in all")
         routing = _routing(config, v3, number)
         shared = 0 if config.is_null("n_shared_experts") else config.size("n_shared_experts", 1 if v3 else 2, least=0)
         experts = [mlp(hidden, bias=False, expert=True) for _ in range(number)]

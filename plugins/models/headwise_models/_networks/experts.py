@@ -56,6 +56,7 @@ class Experts(Part):
         choice_bias: added to the scores for the choice alone. It is no parameter, since 16 bits would change choices.
     """
 
+    MOST = 65536  # that a config may ask for in all its layers together; DeepSeek-V3 has 14,848
     host_arrays = ("choice_bias",)
 
     def __init__(self, width: int, experts: Sequence[MLP], shared: MLP | None, routing: Routing) -> None:
