@@ -119,3 +119,47 @@ def test_a_real_reranker():
     )
     found = model.explain_batch([f"{query} [SEP] {passage}" for passage in passages])
     np.testing.assert_allclose([e.score for e in found], logits[:, 0], atol=1e-4)
+
+
+def test_pair_gives_transformers_tokens_and_each_texts_own_characters(saved, model, expected):
+    firsts, seconds = zip(*PAIRS, strict=True)
+    batch = model.explain_batch(firsts, pairs=seconds, targets=[1] * 3, score="logit")
+    np.testing.assert_allclose([e.score for e in batch], expected[:, 1], 1e-9)
+    np.testing.assert_allclose(model.run(firsts[:2], pair=seconds[:2]).logits, expected[:2], 1e-9)
+    for e, inputs, texts in zip(batch, saved[2], PAIRS, strict=True):
+        assert (e.token_ids, e.segments.tolist()) == (inputs.input_ids[0].tolist(), inputs.token_type_ids[0].tolist())
+        for token, (start, end), segment, added in zip(e.tokens, e.offsets, e.segments, e.is_template, strict=True):
+            assert added or texts[segment][start:end] == token
+    assert batch[1].relevance_of("bad", segment=0) == batch[1].relevance[1]
+
+
+def test_a_separator_in_the_first_text_does_not_start_the_second(saved, model):
+    inputs = transformers.AutoTokenizer.from_pretrained(saved[0])("good [SEP] film", "bad", return_tensors="pt")
+    e = model.explain("good [SEP] film", pair="bad", target=0, score="logit")
+    assert e.score == pytest.approx(saved[1](**inputs).logits[0, 0].item(), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("good", {"pair": " "}, "pair is empty"),
+        ("", {"pair": "bad"}, "the prompt is empty"),
+        ([2, 5, 3], {"pair": "bad"}, "must be texts, got list and str"),
+        ("good", {"pair": "bad " * 20}, "the prompt with its pair has 24 tokens"),
+        ("good", {"at": "good"}, "at is for a token classifier"),
+    ],
+)
+def test_a_bad_pair_is_refused(model, prompt, options, message):
+    with pytest.raises(PromptError, match=message):
+        model.explain(prompt, **options)
+
+
+def test_pairs_on_the_command_line(saved, expected, tmp_path):
+    options = ["--target=1", "--score=logit", "--dtype=float64"]
+    printed = run_command("explain", saved[0], PAIRS[0][0], "--pair", PAIRS[0][1], "--json", *options)
+    assert json.loads(printed.stdout)["score"] == pytest.approx(expected[0, 1], 1e-9)
+    (tmp_path / "in.csv").write_text("text,Passage\n" + "".join(f"{a},{b or ''}\n" for a, b in PAIRS))
+    printed = run_command("explain", saved[0], "--input", tmp_path / "in.csv", "--pair-column=passage", *options)
+    *good, bad = map(json.loads, printed.stdout.splitlines())
+    np.testing.assert_allclose([row["score"] for row in good], expected[:2, 1], 1e-9)
+    assert "its pair, in the column 'passage', is empty" in bad["error"]

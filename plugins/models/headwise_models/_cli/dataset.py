@@ -28,6 +28,7 @@ _WRITING = {
     "target_column": click.option("--target-column", metavar="NAME", help="Where each row's target is."),
     "contrast_column": click.option("--contrast-column", metavar="NAME", help="Where each row's contrast is."),
     "answer_column": click.option("--answer-column", metavar="NAME", help="Where each row's answer is."),
+    "pair_column": click.option("--pair-column", metavar="NAME", help="Where each row's second text is."),
     "batch_size": click.option(
         "--batch-size", type=click.IntRange(1), default=BATCH_SIZE, show_default=True, help="The most prompts at once."
     ),

@@ -31,7 +31,7 @@ from headwise_models._text.words import splits_a_word
 from headwise_models._vision.images import open_picture
 
 _METHOD = ("target", "contrast", "score", "attention", "recompute")
-_PASSED_ON = ("template_args", "answer", "settings", "attention_maps")
+_PASSED_ON = ("template_args", "answer", "settings", "attention_maps", "pair")
 _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate", "settings", "span")
 
 
@@ -41,6 +41,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @ids_option
 @chat_options
 @click.option("--image", metavar="FILE", help="A picture to explain in place of TEXT, for an image classifier.")
+@click.option("--pair", metavar="TEXT", help="A second text: a passage to rank, a hypothesis, a question's context.")
 @click.option("--target", help="The token or label to explain, such as ' Paris'.  [default: the predicted one]")
 @click.option(
     "--contrast", help="Explain the target's logit minus this one's, or an answer's score minus this answer's."
@@ -96,7 +97,8 @@ def _check_combinations(given: dict[str, Any]) -> None:
     if given["image"] is None:
         refuse("needs --image", "gamma")
     else:
-        refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", *_FOR_LANGUAGE_MODELS)
+        refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", "pair")
+        refuse("does not go with --image", *_FOR_LANGUAGE_MODELS)
         refuse("does not go with --image; --png draws the picture", "html")
     if given["ids"]:
         refuse("needs a text, and does not go with --ids", "chat", "system", "template_args")
@@ -147,6 +149,8 @@ def _explain_text(given: dict[str, Any]) -> None:
         raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")
     if not isinstance(model, LanguageModel):
         refuse(f"needs a language model, and {model.name} is a classifier", *_FOR_LANGUAGE_MODELS)
+    if "pair" not in model._choices:
+        refuse(f"needs a model that reads two texts, and {model.name} is a language model", "pair")
 
     if given["generate"] is not None:
         options["max_new_tokens"] = given["generate"]

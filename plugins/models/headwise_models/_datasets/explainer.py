@@ -17,12 +17,14 @@ from headwise_models._datasets.results import result_line
 from headwise_models._errors import ModelNotFoundError, NumericError, PromptError
 
 _INDEX = "model.safetensors.index.json"
-_NOT_OPTIONS = ("prompt", "prompts", "targets", "contrasts", "answer")
+_PER_ROW = ("target", "contrast", "pair", "at")
+_LISTS = tuple(f"{name}s" for name in _PER_ROW)  # as explain_batch names them
+_NOT_OPTIONS = ("prompt", "prompts", "answer", *_LISTS)
 
 
 def check_reads_text(model: Any) -> None:
     if not hasattr(model, "explain_batch") or not hasattr(model, "tokenizer"):
-        raise ConfigError(f"model must be a loaded language model or text classifier, got {model!r}")
+        raise ConfigError(f"model must be a loaded language model, or another that reads text, got {model!r}")
 
 
 def check_chats(model: Any, template_args: Any, prompt: Any = "a") -> dict[str, Any]:
@@ -57,11 +59,18 @@ class RowExplainer:
         own = (*CHOICE_OPTIONS, "system") if "chat" in defaults else CHOICE_OPTIONS
         if unknown := [k for k, v in given.items() if k not in (*defaults, *own) and v is not False]:
             raise ConfigError(f"{unknown[0]} is not an option here; the options are {', '.join(defaults)}")
+        self._per_row = [name for name in _PER_ROW if name in self.choices.asked]
+        if unfit := [name for name in self._per_row if name not in model._choices]:
+            raise ConfigError(f"{unfit[0]} is not an option for {model!r}")
+        if lacking := [name for name in model._needed_choices if name not in self._per_row]:
+            raise ConfigError(
+                f"{model!r} needs {lacking[0]}_column (--{lacking[0]}-column), or one {lacking[0]} for all"
+            )
         # What is wrong for every row is said once, here.
         chats = bool(given.get("chat") or given.get("template_args")) or self._system is not None
         self._chat = check_chats(model, given.get("template_args"), self._prompt(Row(0, 0, "a", {}))) if chats else {}
-        question = model._question([0], self.choices.shared["target"], self.choices.shared["contrast"])
-        if question.target_id is not None and question.target_id == question.contrast_id:
+        target, contrast = model._check_choices(self.choices.shared["target"], self.choices.shared["contrast"])
+        if target is not None and target == contrast:
             raise PromptError("contrast must differ from the target")
         # Defaults are left out, so that an option which is added later does not set old results apart.
         settings = {k: v for k, v in given.items() if k == "max_new_tokens" or not _is_default(v, defaults.get(k))}
@@ -78,8 +87,9 @@ class RowExplainer:
 
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
-        chosen, chat = self.choices.of(row), self._chat
-        return len(self._model._question(self._prompt(row), chosen["target"], chosen["contrast"], **chat).tokens.ids)
+        chosen = self.choices.of(row)
+        given = {"target": None, "contrast": None} | {name: chosen[name] for name in self._per_row}
+        return len(self._model._question(self._prompt(row), **given, **self._chat).tokens.ids)
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
         """For each row: its number, its line of results, and the message if it is a bad one."""
@@ -105,8 +115,8 @@ class RowExplainer:
     def _explain(self, prompts: Sequence[Any], choices: Sequence[Mapping[str, Any]]) -> Any:
         if self._answers:
             return [self._model.explain_answer(prompts[0], choices[0]["answer"], **self._options)]
-        targets, contrasts = ([chosen[name] for chosen in choices] for name in ("target", "contrast"))
-        return self._model.explain_batch(prompts, targets=targets, contrasts=contrasts, **self._options)
+        lists = {f"{name}s": [chosen[name] for chosen in choices] for name in self._per_row}
+        return self._model.explain_batch(prompts, **lists, **self._options)
 
     def _bad(self, row: Row, fault: str) -> tuple[int, str, str]:
         return row.number, result_line(row, {"line": row.line, "error": fault}, self.run), f"line {row.line}: {fault}"

@@ -53,7 +53,7 @@ def explain_dataset(
     A bad row is reported on standard error, and its line holds the error.
 
     Args:
-        model: a language model or a text classifier, from `load`.
+        model: any that reads text, from `load`.
         input: text lines, JSON Lines, CSV or TSV; "-" is standard input.
         output: None is standard output.
         column: where the prompt is; by default "prompt" or "text", in any letter case.
@@ -63,8 +63,8 @@ def explain_dataset(
         overwrite: replace whatever `output` holds, in place of going on from it.
         distributed: share the work among the ranks of torch.distributed, each of which must make this call.
         options: those of `model.explain`, or, with `answer` or `max_new_tokens`, of `model.explain_answer`.
-            `target_column`, `contrast_column` and `answer_column` name where each row has its own. `system` is a
-            message to go before each prompt, in the chat template.
+            `target_column` names where each row has its own, and so for `contrast`, `answer`, `pair` and `at`.
+            `system` is a message to go before each prompt, in the chat template.
     """
     source = PromptFile(os.fspath(input), input_format, column, encoding, ids)
     path = None if output is None else os.fspath(output)

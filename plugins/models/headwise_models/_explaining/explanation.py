@@ -51,7 +51,7 @@ class Evidence:
         token_ids: their ids.
         relevance: how much each token adds to `score`, (L,).
         score: the number that is explained.
-        score_kind: "centered", "logit" or "contrast".
+        score_kind: "centered", "logit" or "contrast"; for a similarity, "cosine" or "dot".
         attention: the rule, "attnlrp" or "cplrp".
         account: how much of `score` reached the tokens, and what absorbed the rest.
         layer_relevance: the relevance on each block's output at each token, (layers, L).
@@ -190,22 +190,24 @@ class Explanation(Evidence):
 
     Attributes:
         target, target_id: the token or label that is explained.
-        target_kind: "token" or "label".
-        probability: the model's probability of the target.
+        target_kind: "token", "label", "answer" for a span of the text, or "similarity".
+        probability: the model's probability of the target. A similarity has None.
         contrast, contrast_id: the one whose logit is subtracted, if any.
         prediction, prediction_id: the model's most likely one.
         rivals: the five likeliest besides the target, each with its probability.
+        at: the token whose label or word is explained, or the first and the last of an answer. Otherwise it is empty.
     """
 
     target: str
     target_id: int
     target_kind: str
-    probability: float
+    probability: float | None
     contrast: str | None
     contrast_id: int | None
     prediction: str
     prediction_id: int
     rivals: list[tuple[str, float]] = field(default_factory=list, repr=False)
+    at: list[int] = field(default_factory=list, repr=False)
 
 
 def check_same_tokens(ours: Sequence[str], theirs: Sequence[str]) -> None:

@@ -29,7 +29,7 @@ class Ask(NamedTuple):
     """A score that is wanted at one place of a network's output. The target is by default the prediction."""
 
     row: int
-    position: int = -1
+    position: int | slice = -1
     target_id: int | None = None
     contrast_id: int | None = None
 

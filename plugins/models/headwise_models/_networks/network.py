@@ -31,6 +31,10 @@ class Network(Part):
         rows = lookup(self.backend, self.embedding.data, ids)
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
+    def options(self, ids: NDArray[np.int64], real: NDArray[np.bool_]) -> dict[str, Any]:
+        """The keywords of `wire` that follow from the ids themselves, which it does not see. Both are (N, L)."""
+        return {}
+
 
 class Feed(NamedTuple):
     """One call of a network: an array for each of its `inputs`, and the keywords of its `wire`."""

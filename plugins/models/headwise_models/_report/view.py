@@ -12,7 +12,7 @@ from headwise_models._explaining.scores import Floats
 from headwise_models._text.words import character_starts, joined, word_starts
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
-_SCORE_NAMES = {"centered": "centered logit", "logit": "logit"}
+_SCORE_NAMES = {"centered": "centered logit", "logit": "logit", "cosine": "cosine", "dot": "dot product"}
 RULE_NAMES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
 
 
@@ -114,6 +114,8 @@ class Report:
 def headline(e: Explanation | ImageExplanation) -> str:
     role = "prediction" if e.target_id == e.prediction_id else "target"
     name = _SCORE_NAMES[e.score_kind] if e.contrast is None else f"logit minus that of {e.contrast!r}"
+    if e.probability is None:
+        return f"{e.score_kind} {e.target} {e.score:.3f}"
     return f"{role} {e.target!r}: probability {percent(e.probability)}, {name} {e.score:.3f}"
 
 

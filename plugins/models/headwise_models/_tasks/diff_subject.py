@@ -76,4 +76,4 @@ def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
         return _NextToken(model._network), x
     if isinstance(model, LanguageModel):
         return _FirstToken(model._network, model._vocabulary.opening), x
-    return _Labels(model._network, token_types=options.get("token_types")), x
+    return _Labels(model._network, **{**options, "padding_mask": None}), x

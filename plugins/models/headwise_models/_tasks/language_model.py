@@ -214,6 +214,9 @@ class LanguageModel(Citing):
                 return Tokens([], [])
         return self._vocabulary.answer(answer, prompt)
 
+    def _check_choices(self, target: Any, contrast: Any) -> tuple[int | None, int | None]:
+        return self._question([0], target, contrast)[1:3]
+
     def _question(
         self,
         prompt: Prompt,

@@ -15,7 +15,7 @@ from headwise_models._explaining.explanation import Explanation
 from headwise_models._explaining.findings import Columns, Findings, verdict, wording
 from headwise_models._explaining.method import Method
 from headwise_models._explaining.run import explain
-from headwise_models._explaining.scores import Ask, Readout
+from headwise_models._explaining.scores import Ask, Readout, Score
 from headwise_models._family import Plan
 from headwise_models._networks.network import Feed
 from headwise_models._tasks.reading import Batch, Readable
@@ -68,6 +68,9 @@ class Classifier(Model):
 
 class TextModel(Model):
     _vocabulary: Vocabulary
+    # What may differ from prompt to prompt, and which of those a prompt cannot do without.
+    _choices: tuple[str, ...] = ("target", "contrast")
+    _needed_choices: tuple[str, ...] = ()
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -84,13 +87,21 @@ class TextModel(Model):
     def _name_of(self, target_id: int, prompt: Tokens) -> str:
         raise NotImplementedError
 
+    def _check_choices(self, target: Any, contrast: Any) -> tuple[int | None, int | None]:
+        """The ids of a target and a contrast that many prompts share, where these do not depend on the prompt."""
+        return None, None
+
+    def _place(self, score: Score, tokens: Tokens) -> dict[str, Any]:
+        """The fields of an explanation that say where its score was read."""
+        return {}
+
     def _feed(self, rows: Sequence[Tokens], last: int | None = None) -> Feed:
         """The rows, padded on the left. With `last`, only so many final tokens' outputs are needed."""
         ids, real = left_padded([row.ids for row in rows])
         options: dict[str, Any] = {"padding_mask": real} | ({"last": last} if self._reads_last_token else {})
         if types := [row.types for row in rows if row.types is not None]:
             options["token_types"] = left_padded(types)[0]
-        return Feed([self._network.embed(ids)], options)
+        return Feed([self._network.embed(ids)], options | self._network.options(ids, real))
 
     def _columns(self, feed: Feed, row: int, count: int | None = None) -> list[Columns]:
         """Where a row's tokens, or the first `count` of them, lie in each of the feed's arrays."""
@@ -118,7 +129,7 @@ class TextModel(Model):
             method.check(self._network)
             return []
         feed = self._feed([question.tokens for question in questions], None if method.attention_maps else 1)
-        asks = [Ask(row, -1, question.target_id, question.contrast_id) for row, question in enumerate(questions)]
+        asks = [Ask(row, q.position, q.target_id, q.contrast_id) for row, q in enumerate(questions)]
         (found,) = self._findings(feed, method, asks)
         return [self._explanation(found, row, q.tokens, *self._columns(feed, row)) for row, q in enumerate(questions)]
 
@@ -126,6 +137,7 @@ class TextModel(Model):
         return Explanation(
             model=self.name,
             target_kind=self._readout.noun,
+            **self._place(found.scores[row], tokens),
             **wording(tokens),
             **verdict(found.scores[row], lambda index: self._name_of(index, tokens)),
             **found.evidence(row, *columns),

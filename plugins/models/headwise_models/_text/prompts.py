@@ -64,6 +64,17 @@ class Vocabulary:
             tokens = Tokens(ids, self.texts(ids))
         return tokens if self.segments is None else tokens._replace(types=self.segments.of_prompt(tokens.ids))
 
+    def pair(self, first: object, second: object) -> Tokens:
+        """Two texts, with the special tokens and the types that the tokenizer gives a pair."""
+        if not isinstance(first, str) or not isinstance(second, str):
+            kinds = f"{type(first).__name__} and {type(second).__name__}"
+            raise PromptError(f"the prompt and pair must be texts, got {kinds}; give a pair's token ids as one prompt")
+        texts = self._short_enough("the prompt", first), self._short_enough("pair", second)
+        tokens = self._tokenizer("pair")._pair(*texts)
+        self.ids("the prompt with its pair", tokens.ids, "L")
+        types = None if self.segments is None else [min(kind, self.segments.second) for kind in tokens.types or ()]
+        return tokens._replace(types=types)
+
     def answer(self, answer: str | Sequence[int], prompt: Tokens) -> Tokens:
         """The tokens of a continuation of `prompt`."""
         if isinstance(answer, str):
@@ -153,29 +164,38 @@ class Vocabulary:
 
 
 class Question(NamedTuple):
-    """A checked prompt, with its target and contrast if they were given."""
+    """A checked prompt, with its target and contrast if they were given.
+
+    `position` is where the network's output is read. It counts from the end, so that pads do not move it.
+    """
 
     tokens: Tokens
     target_id: int | None
     contrast_id: int | None
+    position: int | slice = -1
 
 
 def ask_each(
-    ask: Callable[[Any, Any, Any], Question],
+    ask: Callable[..., Question],
     prompts: Sequence[Any],
     targets: Sequence[Any] | None,
     contrasts: Sequence[Any] | None,
+    **others: Sequence[Any] | None,
 ) -> list[Question]:
-    """Call `ask(prompt, target, contrast)` for each row of a batch. An error names its row."""
+    """Call `ask(prompt, target, contrast)` for each row, with its entry of `others`. An error names its row."""
     if isinstance(prompts, str) or not hasattr(prompts, "__len__"):
         raise ConfigError(f"prompts must be a list of prompts, got a {type(prompts).__name__}; for one, use explain")
     count, questions = len(prompts), list[Question]()
-    for name, values in (("targets", targets), ("contrasts", contrasts)):
+    for name, values in {"target": targets, "contrast": contrasts, **others}.items():
         if values is not None and (isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count):
-            raise ConfigError(f"{name} must be a list with one entry for each of the {count} prompts, got {values!r}")
+            raise ConfigError(
+                f"{name}s must be a list with one entry for each of the {count} prompts, got {values!r:.200}"
+            )
     for row, prompt in enumerate(prompts):
         try:
-            questions.append(ask(prompt, *(None if given is None else given[row] for given in (targets, contrasts))))
+            chosen = (None if given is None else given[row] for given in (targets, contrasts))
+            named = {name: given[row] for name, given in others.items() if given is not None}
+            questions.append(ask(prompt, *chosen, **named))
         except PromptError as error:
             raise PromptError(f"prompts[{row}]: {error}") from None
     return questions

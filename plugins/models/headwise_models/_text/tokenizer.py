@@ -128,21 +128,36 @@ class Tokenizer:
 
     def _tokens(self, text: str, special_tokens: bool = True) -> Tokens:
         """The texts are cut from `text` itself by the tokens' offsets, so they are the user's own characters."""
+        return self._cut(self._encoded([text], special_tokens), [text])
+
+    def _pair(self, first: str, second: str) -> Tokens:
+        """What comes before the second text's first token goes with the first text."""
+        encoding = self._encoded([first, second], True)
+        if empty := {0, 1} - set(encoding.sequence_ids):
+            raise PromptError(f"{('the prompt', 'pair')[min(empty)]} is empty: it has no tokens")
+        start = encoding.sequence_ids.index(1)
+        segments = [0] * start + [1] * (len(encoding.ids) - start)
+        return self._cut(encoding, [first, second])._replace(types=encoding.type_ids, segments=segments)
+
+    def _encoded(self, texts: Sequence[str], special_tokens: bool) -> Any:
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
-        encoding = self._inner.encode(text, add_special_tokens=special_tokens)
-        ids, texts, done, last = encoding.ids, [], 0, None
+        return self._inner.encode(*texts, add_special_tokens=special_tokens)
+
+    def _cut(self, encoding: Any, given: Sequence[str]) -> Tokens:
+        ids, texts, done, last = encoding.ids, [], [0] * len(given), {}
         for token, (_, end), sequence in zip(ids, encoding.offsets, encoding.sequence_ids, strict=True):
             if sequence is None:  # added around the text
                 texts.append(self._spelt([token]))
             else:
-                last = len(texts)
-                texts.append(text[done:end])
-                done = max(done, end)
-        if last is not None:
-            texts[last] += text[done:]
+                last[sequence] = len(texts)
+                texts.append(given[sequence][done[sequence] : end])
+                done[sequence] = max(done[sequence], end)
+        for sequence, index in last.items():
+            texts[index] += given[sequence][done[sequence] :]
         return Tokens(ids, texts, is_template=[sequence is None for sequence in encoding.sequence_ids])
 
     def _texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
