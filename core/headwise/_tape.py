@@ -145,14 +145,20 @@ class Tape:
 
     # The forward side, for a module's `wire`
 
-    def parameter(self, parameter: Parameter | None) -> Value | None:
+    def parameter(self, parameter: Parameter | None, *, narrow: bool = False) -> Value | None:
+        """With `narrow`, the value may hold a `NarrowWeight`, as the weight of a `LinearOp` may."""
         if parameter is None:
             return None
+        array = parameter.stored_for(self.backend) if narrow else parameter.data
         if not self.keeps_everything:
-            return Value(parameter.data)
+            return Value(array)
         if parameter not in self._parameters:
-            self._parameters[parameter] = self.input(parameter.data)
+            self._parameters[parameter] = self.input(array)
         return self._parameters[parameter]
+
+    def by_position(self, make: Callable[[Any], Array], positions: Any) -> Value:
+        """The constant `make(positions)`. A replayed step makes it again, for its own positions."""
+        return Value(make(positions))
 
     def apply(
         self, name: str | None, op: Op, *values: Value | None, role: Role | None = None, axes: Axes | None = None
@@ -284,6 +290,9 @@ class Tape:
             [arrived[source._slot] if source._slot in arrived else nothing(source) for source in sources],
             {parameter: arrived[slot] for parameter, slot in trainable.items() if slot in arrived},
         )
+
+    def _extends(self, cache: object, new: Sequence[Value], whole: Sequence[Value]) -> None:
+        """A cache says that `whole` are its entries followed by `new`, for a tape that records a step."""
 
     def _check_reversible(self) -> None:
         if self.cached:

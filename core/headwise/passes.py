@@ -6,6 +6,7 @@ from headwise._lrp import ATTENTION_RULES, LRPConfig
 from headwise._modules.module import Module, takes
 from headwise._op import Pass
 from headwise._record import Record
+from headwise._replay import Stepper
 from headwise._stages import Stage
 from headwise._tape import Keep, MarkOp, Observer
 from headwise.backend import Array
@@ -18,6 +19,7 @@ __all__ = [
     "Pass",
     "Record",
     "Stage",
+    "Stepper",
     "check_rule",
     "forget",
     "record",

@@ -14,7 +14,7 @@ from headwise._errors import ConfigError, DeviceError, ShapeError, StateError
 from headwise._modules.padding import Padding
 from headwise._tape import Tape, Value
 from headwise._transfer import to_numpy
-from headwise.backend import Array, Backend
+from headwise.backend import Array, Backend, Past
 
 
 class Cache(ABC):
@@ -164,12 +164,29 @@ class TokenCache(Cache):
         origins = self._key_origins(len(real), length) if real is not None and self._window else None
 
         def commit() -> None:
-            self._arrays, self._first, self._stop, self._real, self._origins = arrays, first, stop, real, origins
-            if self._window is not None and stop - first >= self._window:
-                self._trim(self._window - 1)
+            self._real, self._origins = real, origins
+            self._settle(arrays, first, stop)
 
         tape.defer(commit)
-        return [Value(array[..., first:stop, :]) for array in arrays]
+        whole = [Value(array[..., first:stop, :]) for array in arrays]
+        tape._extends(self, new, whole)
+        return whole
+
+    def _with_room(self) -> Past | None:
+        """The buffers, for a replayed step to add one token to. None if they are full, or hold pads."""
+        keys, values = self._arrays
+        return (
+            Past(keys, values, self._first, self._stop) if self._stop < keys.shape[-2] and self._real is None else None
+        )
+
+    def _count_in(self, past: Past) -> None:
+        self._offset, self._start = self._offset + 1, self._start + 1
+        self._settle((past.keys, past.values), past.first, past.stop + 1)
+
+    def _settle(self, arrays: tuple[Array, ...], first: int, stop: int) -> None:
+        self._arrays, self._first, self._stop = arrays, first, stop
+        if self._window is not None and stop - first >= self._window:
+            self._trim(self._window - 1)
 
     def _trim(self, count: int) -> None:
         """Keep the latest `count` real entries of each row."""

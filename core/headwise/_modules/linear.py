@@ -16,6 +16,7 @@ class Linear(Module):
     """`x W^T + b`, from (..., in_features) to (..., out_features). `weight` is (out_features, in_features)."""
 
     op_type = OpType.LINEAR
+    replayable = True
     _rules = RULES
 
     def __init__(
@@ -39,4 +40,4 @@ class Linear(Module):
 
     def wire(self, tape: Tape, x: Value) -> Value:
         has_shape("x", x.shape, "...", self.in_features)
-        return tape.apply("", LinearOp(), x, tape.parameter(self.weight), tape.parameter(self.bias))
+        return tape.apply("", LinearOp(), x, tape.parameter(self.weight, narrow=True), tape.parameter(self.bias))

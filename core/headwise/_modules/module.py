@@ -25,7 +25,7 @@ from headwise._parameter import Parameter
 from headwise._record import Record, accumulate, check_config
 from headwise._tape import Keep, Observer, Reversed, Tape, Value
 from headwise._transfer import to_numpy
-from headwise.backend import Array, Backend
+from headwise.backend import Array, Backend, NarrowWeight
 
 
 class Module:
@@ -38,6 +38,8 @@ class Module:
     """
 
     op_type: ClassVar[OpType] = OpType.COMPOSITE
+    # That `wire` applies the same ops to every new token, and changes nothing but its cache. It is not inherited.
+    replayable: ClassVar[bool] = False
     _rules: ClassVar[tuple[str, ...]] = ("epsilon",)
     _is_foreign: ClassVar[bool] = False
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -146,7 +148,7 @@ class Module:
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """A copy of every parameter on the host, by name."""
-        return {name: np.array(self._backend.to_numpy(p.data), order="C") for name, p in self.named_parameters()}
+        return {name: np.array(self._backend.to_numpy(p.stored), order="C") for name, p in self.named_parameters()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in every parameter, from any backend's arrays. If anything does not fit, nothing changes."""
@@ -162,8 +164,8 @@ class Module:
             host = to_numpy(host)
             if host.dtype.kind not in "iuf":
                 raise DTypeError(f"{name} must hold real numbers, got dtype {host.dtype}")
-            if host.shape != tuple(parameter.data.shape):
-                raise ShapeError(f"{name} must have shape {tuple(parameter.data.shape)}, got {host.shape}")
+            if host.shape != tuple(parameter.stored.shape):
+                raise ShapeError(f"{name} must have shape {tuple(parameter.stored.shape)}, got {host.shape}")
             loaded[parameter] = self._backend.from_numpy(np.array(host, order="C"), self._dtype)
         for parameter, data in loaded.items():
             parameter.data = data
@@ -204,11 +206,14 @@ class Module:
         def move(array: Array | None) -> Array | None:
             if array is None:
                 return None
+            if isinstance(array, NarrowWeight):
+                kept = name == "float32" and target.takes_narrow(array.stored_dtype)
+                return array if kept else target.from_numpy(array.widened(), name)
             if target.owns(array):
                 return target.cast(array, target.dtype(name))
             return target.from_numpy(source.to_numpy(array) if source.owns(array) else to_numpy(array), name)
 
-        for parameter, data, grad in [(p, move(p.data), move(p.grad)) for p in self.parameters()]:
+        for parameter, data, grad in [(p, move(p.stored), move(p.grad)) for p in self.parameters()]:
             parameter.data, parameter.grad = data, grad
         for _, module in self.named_modules():
             module._backend, module._dtype = target, name
@@ -248,7 +253,7 @@ class Module:
     def _hand_back(self, y: Array, x: Array, memory: Array | None = None) -> Array:
         weights = self.parameters()
         given = [x] if memory is None else [x, memory]
-        return self._backend.hand_back(y, [*given, *(p.data for p in weights)], any(p.requires_grad for p in weights))
+        return self._backend.hand_back(y, given + [p.stored for p in weights], any(p.requires_grad for p in weights))
 
     def _record_call(self, x: Array, options: dict[str, Any], *observers: Observer) -> tuple[Array, Record]:
         """A forward pass whose record goes to the caller."""
@@ -270,7 +275,8 @@ class Module:
         backend = self._backend
         x = native_array("x", x, backend, self._dtype)
         for name, parameter in self.named_parameters():
-            native_array(name, parameter.data, backend, self._dtype)
+            if self._dtype != "float32" or not isinstance(parameter.stored, NarrowWeight):
+                native_array(name, parameter.data, backend, self._dtype)
         tape = Tape(backend, keep, observers)
         # The record has its own input and output, so that the caller may go on with `x += m(x)`.
         sources = [tape.input(backend.copy(x) if tape.recording else x)]

@@ -55,6 +55,8 @@ class MultiHeadAttention(SoftmaxLayer):
         memory_dim: the width of `memory`, if not `d_model`. With it, a layer that is not causal can cache a memory.
     """
 
+    replayable = True
+
     def __init__(
         self,
         d_model: int,

@@ -15,6 +15,7 @@ class RMSNorm(Module):
     """`x / sqrt(mean(x^2) + eps) * (offset + weight)`. `offset=1` suits weights stored as an offset from one."""
 
     op_type = OpType.NORMALIZATION
+    replayable = True
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class LayerNorm(Module):
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
 
     op_type = OpType.NORMALIZATION
+    replayable = True
 
     def __init__(
         self,

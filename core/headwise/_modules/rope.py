@@ -34,6 +34,7 @@ class RoPE(Module):
     """
 
     op_type = OpType.EMBEDDING
+    replayable = True
 
     def __init__(
         self,

@@ -71,7 +71,7 @@ def _outline(module: Any) -> list[object]:
         (name, type(part), {k: v for k, v in vars(part).items() if isinstance(v, plain) and not k.startswith("_")})
         for name, part in module.named_modules()
     ]
-    return [*settings, *((name, tuple(p.data.shape)) for name, p in module.named_parameters())]
+    return [*settings, *((name, tuple(p.stored.shape)) for name, p in module.named_parameters())]
 
 
 class _Encoder:

@@ -5,7 +5,9 @@ from headwise.backend._base import Backend
 from headwise.backend._coverage import covered_options
 from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
 from headwise.backend._dropout import Dropout
+from headwise.backend._narrow import NarrowWeight
 from headwise.backend._reference import ReferenceBackend
+from headwise.backend._step import Instruction, KernelByKernel, Past, RecordedStep, StepRunner
 from headwise.backend._tiled import TiledBackend
 from headwise.backend._types import Array, AttentionCall, AttentionSignals, Visibility
 
@@ -18,7 +20,13 @@ __all__ = [
     "DeltaRuleCall",
     "DeltaRuleSignals",
     "Dropout",
+    "Instruction",
+    "KernelByKernel",
+    "NarrowWeight",
+    "Past",
+    "RecordedStep",
     "ReferenceBackend",
+    "StepRunner",
     "TiledBackend",
     "Visibility",
     "covered_options",

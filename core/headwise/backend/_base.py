@@ -7,6 +7,7 @@ from typing import Any
 from headwise.backend._delta_kernels import DeltaRuleKernels
 from headwise.backend._formulas.activations import ACTIVATIONS
 from headwise.backend._formulas.attention import DenseAttention
+from headwise.backend._step import RecordedStep, StepRunner
 from headwise.backend._types import Array, AttentionCall, AttentionSignals
 
 _NO_GUARD = nullcontext()
@@ -32,11 +33,22 @@ class Backend(DeltaRuleKernels):
         """What surrounds each one-token step of a generation of up to `steps` tokens: a run of many small kernels."""
         return _NO_GUARD
 
+    def replay(self, step: RecordedStep, steps: int) -> StepRunner | None:
+        """What runs the rest of a generation of up to `steps` tokens, or None to leave each step to the modules."""
+        return None
+
     def adopt(self, array: object) -> Array | None:
         """Another library's array on this same device, shared without a copy, or None to go through the host."""
         return None
 
     # Linear
+
+    # The dtypes of `NarrowWeight` that `linear`, `linear_backward` and `replay` take. A subclass does not inherit them.
+    narrow_dtypes: tuple[str, ...] = ()
+
+    def takes_narrow(self, dtype: str) -> bool:
+        patched = "linear" in vars(self) or "linear_backward" in vars(self)
+        return dtype in vars(type(self)).get("narrow_dtypes", ()) and not patched
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
         """`x W^T + b`, for x (..., in) and W (out, in)."""
