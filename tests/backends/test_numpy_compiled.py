@@ -138,10 +138,12 @@ def as_on(folder, name, features, triple=""):
 def test_narrow_vectors_and_the_oldest_processor_give_the_same(tmp_path):
     code = """
 import numpy as np, headwise_conformance
+from headwise.backend import NarrowWeight
 from headwise_numpy._products import Matrix, loops, product
 from headwise_numpy._threads import Workers
 halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)[None]
-found = product(Workers(), np.ones((1, 1), np.float32), Matrix.of(halves, "float16"), None)
+matrix = Matrix.of(NarrowWeight(halves.view(np.uint16), "float16"))
+found = product(Workers(), np.ones((1, 1), np.float32), matrix, None)
 np.testing.assert_array_equal(found, halves.astype(np.float32))
 report = headwise_conformance.run("numpy", ["model_size", "kernel.attention*1025*float32"])
 print(loops("linear").LANES, report.failures)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from headwise import Backend, get_backend
-from headwise.backend import Array, AttentionCall
+from headwise.backend import Array, AttentionCall, KernelByKernel, NarrowWeight, RecordedStep, StepRunner
+from headwise_numpy import _program
 from headwise_numpy._decoding import Step
 from headwise_numpy._kernels import Kernels
 from headwise_numpy._loops import MOST_LANES
 
-_LEAST_STEPS = 48  # a shorter generation is not worth compiling for
+_LEAST_STEPS = 16  # a shorter generation is not worth compiling for
 _LEAST_WEIGHTS = 1 << 16
 _MOST_KEYS = 1024  # beyond it, threads that share the heads are faster
 _FLOAT32 = np.dtype(np.float32)
@@ -25,6 +26,7 @@ class NumpyBackend(Kernels):
 
     name = "numpy"
     attention_options = Kernels.attention_options  # a call with one is no decoding step
+    narrow_dtypes = ("bfloat16", "float16")
 
     def __reduce__(self) -> tuple[Callable[[str], Backend], tuple[str]]:
         return get_backend, ("numpy",)  # a module that is sent to another process uses that one's threads
@@ -41,9 +43,18 @@ class NumpyBackend(Kernels):
             finally:
                 _current_step.reset(token)
 
+    def replay(self, step: RecordedStep, steps: int) -> StepRunner:
+        """A subclass may have kernels of its own, which a compiled step would pass by."""
+        worth_it = steps >= _LEAST_STEPS or any(isinstance(weight, NarrowWeight) for weight in step.weights.values())
+        compiles = worth_it and type(self) is NumpyBackend and _program.fits(step)
+        return _program.Program(self._workers, step) if compiles else KernelByKernel(self, step)
+
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        step = _step_for(x, weight)
-        if step and x.size == weight.shape[1] and weight.size >= _LEAST_WEIGHTS and weight.flags.c_contiguous:
+        if isinstance(weight, NarrowWeight):
+            step = _current_step.get() if x.dtype == _FLOAT32 else None
+        else:
+            step = _step_for(x, weight) if weight.size >= _LEAST_WEIGHTS and weight.flags.c_contiguous else None
+        if step and x.size == weight.shape[1]:
             return step.linear(x, weight, bias)
         return super().linear(x, weight, bias)
 

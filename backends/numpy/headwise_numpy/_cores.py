@@ -29,7 +29,7 @@ def quota(root: Path = Path("/")) -> float:
 
 def _groups(root: Path) -> Iterator[Path]:
     memberships, mounts = (os.fsdecode((root / "proc/self" / name).read_bytes()) for name in ("cgroup", "mountinfo"))
-    own = {}  # by controller; version 2 has one group for all, under ""
+    own: dict[str, Path] = {}  # by controller; version 2 has one group for all, under ""
     for line in memberships.splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         own |= dict.fromkeys(controllers.split(","), Path(group))

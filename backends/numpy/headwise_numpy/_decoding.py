@@ -23,12 +23,12 @@ class Step(ExitStack):
         self._workers, self.long = workers, long
         self._weights: list[Array] = []
 
-    def linear(self, x: Array, weight: Array, bias: Array | None, dtype: str = "float32") -> Array:
+    def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
         if not self._weights:
             self._call_up()
+        matrix, y = Matrix.of(weight), np.empty(len(weight), np.float32)
         self._weights.append(weight)
-        y = np.empty(len(weight), np.float32)
-        loops("team").multiply(self._board, *Matrix.of(weight, dtype)[:2], x.ravel(), y)
+        loops("team").multiply(self._board, matrix.raw, matrix.kind, x.ravel(), y)
         if bias is not None:
             y += bias
         return y.reshape(*x.shape[:-1], -1)
@@ -61,7 +61,7 @@ class Step(ExitStack):
         self._expected = [weight for known in _step_before if (weight := known()) is not None]  # alive while it is read
         sequence = np.zeros((len(self._expected), 3), np.int64)
         for index, weight in enumerate(self._expected):
-            team.enter(sequence, index, weight.view(np.uint8))
+            team.enter(sequence, index, Matrix.of(weight).raw)
         helpers, ranks = min(self._workers.count() - 1, MOST_HELPERS), count()
         self.callback(_remember, self._weights)
         self.enter_context(

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from headwise.backend import Array, ReferenceBackend
+from headwise.backend import Array, NarrowWeight, ReferenceBackend
 from headwise_numpy import _buffers, _elementwise
 from headwise_numpy._fused_attention import FusedAttention
 from headwise_numpy._loops import MOST_LANES, loops
@@ -47,15 +47,19 @@ class Kernels(FusedAttention, _Formulas):
         np.copyto(array, value, where=where)
 
     def widen(self, array: Array) -> Array:
-        return array  # there are no 16-bit dtypes here
+        return array.widened() if isinstance(array, NarrowWeight) else array  # modules have no 16-bit dtypes here
 
     # Linear
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return self._product(x, weight.T, bias)
+        if isinstance(weight, NarrowWeight) and x.dtype == np.float32:
+            return product(self._workers, _rows(x), Matrix.of(weight, True), bias).reshape(*x.shape[:-1], -1)
+        return self._product(x, self.widen(weight).T, bias)
 
     def linear_backward(self, grad: Array, weight: Array) -> Array:
-        return self._product(grad, weight, None)
+        if isinstance(weight, NarrowWeight) and grad.dtype == np.float32:
+            return product(self._workers, _rows(grad), Matrix.of(weight), None).reshape(*grad.shape[:-1], -1)
+        return self._product(grad, self.widen(weight), None)
 
     def _product(self, x: Array, matrix: Array, bias: Array | None) -> Array:
         """BLAS's own threads spin for a while after a product, and would hold up ours in the next kernel."""

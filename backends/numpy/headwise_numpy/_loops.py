@@ -78,7 +78,7 @@ def _load(library: str) -> dict[str, SimpleNamespace]:
 
 def _checked(name: str, address: int, kinds: list[Any]) -> Callable[..., None]:
     """Machine code trusts what it is given, so a wrong array must stop here."""
-    taken = [_NUMBERS[kind] if isinstance(kind, str) else ctypes.py_object for kind in kinds]
+    taken: list[Any] = [_NUMBERS[kind] if isinstance(kind, str) else ctypes.py_object for kind in kinds]
     native = ctypes.CFUNCTYPE(ctypes.c_int32, *taken)(address)
     arrays = [(i, np.dtype(k[0]), k[1], k[2] == "C", k[3]) for i, k in enumerate(kinds) if not isinstance(k, str)]
 

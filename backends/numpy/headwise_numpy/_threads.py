@@ -1,6 +1,7 @@
 """Spreads independent jobs over threads, while BLAS is held at one thread so that the two do not compete."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -63,9 +64,9 @@ class Workers:
         with self.alongside(drain, helpers, lambda: deque(queue, 0)):
             return drain()
 
-    def lend(self, task: Callable[[], None]) -> None:
+    def lend(self, task: Callable[[], None], most: int = sys.maxsize) -> None:
         """Start `task` on the other threads, and do not wait: it must be work that the caller can finish alone."""
-        for _ in range(self.count() - 1):
+        for _ in range(min(self.count() - 1, most)):
             self._pool.submit(task)
 
     @contextmanager

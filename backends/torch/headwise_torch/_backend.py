@@ -12,10 +12,19 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from headwise import BackendUnavailableError
-from headwise.backend import Array, AttentionCall, AttentionSignals, TiledBackend
+from headwise.backend import (
+    Array,
+    AttentionCall,
+    AttentionSignals,
+    KernelByKernel,
+    RecordedStep,
+    StepRunner,
+    TiledBackend,
+)
 from headwise_torch import _dlpack, _sdpa
 from headwise_torch._modes import STRICT
 from headwise_torch._outside_autograd import is_marked, marked_if_doubtful
+from headwise_torch._step import FewCalls
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -81,6 +90,11 @@ class TorchBackend(TiledBackend):
 
     def decoding(self, steps: int) -> AbstractContextManager[object]:
         return STRICT  # so that the switches are set once for a step, not once for each operation
+
+    def replay(self, step: RecordedStep, steps: int) -> StepRunner:
+        """A subclass may have kernels of its own, which `FewCalls` would pass by."""
+        plain = type(self) is TorchBackend and all(weight.dtype == torch.float32 for weight in step.weights.values())
+        return (FewCalls if plain and self.device.type == "cpu" else KernelByKernel)(self, step)
 
     def adopt(self, array: object) -> Array | None:
         if self.device.type != "cuda" or isinstance(array, torch.Tensor) or not hasattr(array, "__dlpack_device__"):

@@ -62,9 +62,9 @@ def _do(row: Array, constant: float, pasts: Array, piece: int, scores: Array) ->
     elif code == ROPE:  # x, cos, sin, heads, their width, pairs, and whether they are interleaved
         for at in range(0, 4 * d * e, 4 * e):
             turn(a + at, b, c, e, f, g, out + at)
-    elif code == ADD:  # two terms, and their length
-        for at in range(0, 4 * c, 4 * LANES):
-            put(out + at, fetch(a + at, FLOAT32) + fetch(b + at, FLOAT32))
+    elif code == ADD:  # two terms, or one and the constant; and their length
+        for j in range(c):
+            put(out + 4 * j, number(a, j) + (number(b, j) if b else np.float32(constant)))
     elif code == ACTIVATION:  # its input, what to multiply by, their length, and its kind
         _activate(a, b, c, d, out)
     elif code == APPEND:  # the new rows, the past, 0 for keys or 1 for values, heads, and their width
@@ -81,7 +81,7 @@ def _do(row: Array, constant: float, pasts: Array, piece: int, scores: Array) ->
 def take_part(table: Array, constants: Array, pasts: Array, counters: Array, scores: Array, wait: bool) -> None:
     """With `wait`, it returns only when all is done.
 
-    Every vector in `table` has room up to a multiple of LANES. `scores` is the thread's, LANES longer than any past.
+    An activation's vectors have room up to a multiple of LANES. `scores` is the thread's, LANES longer than any past.
     """
     index, pieces = 0, table[-1, 1]
     while True:

@@ -1,0 +1,44 @@
+"""A recorded decoding step in as few torch calls as may be: with one token, a call costs more than its arithmetic."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headwise.backend import Array, KernelByKernel, Past
+
+
+class FewCalls(KernelByKernel):
+    """For float32 on the CPU."""
+
+    def __call__(self, inputs: Sequence[Array], pasts: Sequence[Past]) -> Array:
+        self._turns: dict[tuple[int, int, bool], Tensor] = {}
+        with torch.inference_mode():  # which spares each call the bookkeeping of autograd
+            result = super().__call__(inputs, pasts)
+        return result.clone()
+
+    linear, add, reshape = staticmethod(functional.linear), staticmethod(torch.add), staticmethod(torch.reshape)  # type: ignore[assignment]
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+        if center:
+            return torch.layer_norm(x, weight.shape, weight, bias, eps)
+        if bias is not None or x.numel() != len(weight):
+            return super().norm(x, weight, bias, eps, center)  # type: ignore[no-any-return]
+        flat = x.view(-1)
+        return (x * weight).mul_((torch.dot(flat, flat).item() / len(weight) + eps) ** -0.5)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        """As a product with the step's rotation, which every layer shares."""
+        if (key := (id(cos), x.shape[-1], interleaved)) not in self._turns:
+            self._turns[key] = self.backend.rope(torch.eye(x.shape[-1], dtype=x.dtype), cos, sin, interleaved)
+        return x @ self._turns[key]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, index: int, scale: float) -> Tensor:
+        """The query heads of a group are the rows of one product, so the cache is read once for each group."""
+        past = self.pasts[index]
+        past.keys.narrow(2, past.stop, 1).copy_(k)
+        past.values.narrow(2, past.stop, 1).copy_(v)
+        keys, values = (buffer[0, :, past.first : past.stop + 1] for buffer in (past.keys, past.values))
+        scores = torch.bmm(q.view(k.shape[1], -1, q.shape[3]), keys.mT).mul_(scale)
+        return torch.bmm(scores.softmax(-1), values).view(*q.shape[:3], -1)
