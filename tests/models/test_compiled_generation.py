@@ -1,4 +1,4 @@
-"""Long generations on the NumPy device, whose one-token kernels are compiled, against transformers."""
+"""Long generations, whose steps are replayed or go through compiled one-token kernels, against transformers."""
 
 from collections import Counter
 
@@ -9,7 +9,9 @@ import transformers
 
 from headwise_models import load
 from headwise_models._tasks import language_model
+from headwise_numpy._backend import NumpyBackend
 from headwise_numpy._decoding import Step
+from headwise_numpy._program import Program
 from support import relative_error
 from tiny_models import save_random
 
@@ -45,8 +47,11 @@ FAMILIES = {
 }
 
 
-def counted(name, calls):
-    kernel = getattr(Step, name)
+NOT_REPLAYED = ("Qwen3_5Text", "DeepseekV2", "DeepseekV3")
+
+
+def counted(owner, name, calls):
+    kernel = getattr(owner, name)
 
     def call(*arguments):
         calls[name] += 1
@@ -62,13 +67,24 @@ def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
     peer = save_random(transformers.AutoModelForCausalLM.from_config, config, tmp_path, noise=0.05)
     calls, logits, on_host = Counter(), [], language_model.finite_on_host
     for name in KERNELS:
-        monkeypatch.setattr(Step, name, counted(name, calls))
+        monkeypatch.setattr(Step, name, counted(Step, name, calls))
+    monkeypatch.setattr(Program, "__call__", counted(Program, "__call__", calls))
     monkeypatch.setattr(language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
 
-    found = load(tmp_path, device="numpy").generate(PROMPT, STEPS, no_repeat_ngram_size=1).token_ids
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "no_repeat_ngram_size": 1}
     expected = peer.generate(torch.tensor([PROMPT]), max_new_tokens=STEPS, **options)
-    assert found == expected.sequences[0, len(PROMPT) :].tolist()
-    assert relative_error(np.concatenate(logits)[:, 0], torch.cat(expected.logits)) < 1e-5
+
+    def check(device):
+        calls.clear(), logits.clear()
+        found = load(tmp_path, device=device).generate(PROMPT, STEPS, no_repeat_ngram_size=1).token_ids
+        assert found == expected.sequences[0, len(PROMPT) :].tolist()
+        assert relative_error(np.concatenate(logits)[:, 0], torch.cat(expected.logits)) < 1e-5
+
+    if family not in NOT_REPLAYED:
+        check("torch")
+        check("numpy")
+        assert calls["__call__"] >= STEPS - 6  # all but the prompt, the recording, and the steps at which a cache grows
+        monkeypatch.setattr(NumpyBackend, "replay", lambda *_: None)
+    check("numpy")
     assert {name for name in KERNELS if calls[name] >= STEPS - 1} == kernels
     assert calls["linear"] >= (STEPS - 1) * (1 + 6 * 2)  # the head, and at least six products in each block

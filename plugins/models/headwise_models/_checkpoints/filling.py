@@ -10,11 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import Backend, Module, Parameter
+from headwise.backend import NarrowWeight
 from headwise.services import progress
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.table import Place, Table, places
-from headwise_models._checkpoints.tensor_file import copy_floats
+from headwise_models._checkpoints.tensor_file import TensorFile, copy_floats
 from headwise_models._errors import CheckpointError
+
+_NARROW: dict[Any, str] = {np.dtype("<u2"): "bfloat16", np.dtype("<f2"): "float16"}
+_LEAST_NARROW = 1 << 16  # weights; a smaller matrix is not worth a compiled product
 
 
 class _Slabs:
@@ -30,7 +34,10 @@ class _Slabs:
             self._free = np.empty(max(array.size, self._SIZE), self._free.dtype)
         packed = self._free[: array.size].reshape(array.shape)
         self._free = self._free[array.size + -array.size % self._ALIGNMENT :]
-        return copy_floats(array, packed)
+        if array.dtype != packed.dtype:
+            return copy_floats(array, packed)
+        packed[...] = array
+        return packed
 
 
 class _Finder:
@@ -89,13 +96,22 @@ def fill(
                 names[member].append(name)
             elif is_on_host and member is not None and (place := finder.find([name], member.shape)):
                 setattr(module, attribute, place.cut(checkpoint.tensor(place.tensor)))
-    plan = {p: place for p, spellings in names.items() if (place := finder.find(spellings, p.data.shape))}
+    plan = {p: place for p, spellings in names.items() if (place := finder.find(spellings, p.stored.shape))}
     if extra := [n for n in checkpoint.tensor_names if n not in finder.used and not re.fullmatch(unused, n)]:
         raise CheckpointError(f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}")
-    slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32))
+    slabs, narrow_slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32)), _Slabs(np.dtype("<u2"))
     with progress("loading weights", len(plan)) as step:
         for parameter, place in plan.items():
-            parameter.data = backend.from_numpy(slabs.copy(place.cut(checkpoint._stored(place.tensor))), dtype)
+            stored = place.cut(checkpoint._stored(place.tensor))
+            kind = _NARROW.get(stored.dtype) if stored.ndim == 2 and stored.size >= _LEAST_NARROW else None
+            if kind and dtype == "float32" and backend.takes_narrow(kind):
+                shard = checkpoint._shard(place.tensor)
+                whole = shard.lasting(place.tensor) if isinstance(shard, TensorFile) else None
+                bits = (stored if whole is None else place.cut(whole)).view(np.uint16)
+                in_place = whole is not None and bits.flags.c_contiguous
+                parameter.data = NarrowWeight(bits if in_place else narrow_slabs.copy(bits), kind)
+            else:
+                parameter.data = backend.from_numpy(slabs.copy(stored), dtype)
             step()
     network.to(backend, dtype).set_requires_grad(False)
     network.set_training(False)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,6 +44,20 @@ class TensorFile:
         if 0 in shape:
             return np.empty(shape, _FLOATS[dtype])
         return np.asarray(np.memmap(self._path, _FLOATS[dtype], "r", start, shape))
+
+    def lasting(self, name: str) -> NDArray[Any] | None:
+        """A view that a model may keep. None unless the file is the hub's or read-only: another may be saved over."""
+        if self._whole is None:
+            return None
+        shape, (dtype, _, start) = self.shape(name), self._tensors[name]
+        return np.frombuffer(self._whole, _FLOATS[dtype], math.prod(shape), start).reshape(shape)
+
+    @cached_property
+    def _whole(self) -> NDArray[np.uint8] | None:
+        """One mapping for all tensors, since each holds a file descriptor."""
+        path = self._path.resolve()
+        named_by_content = path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{40,}", path.name)
+        return np.memmap(path, mode="r") if named_by_content or not path.stat().st_mode & 0o222 else None
 
 
 def widened(stored: NDArray[Any]) -> NDArray[Any]:

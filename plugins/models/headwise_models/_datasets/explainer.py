@@ -137,7 +137,7 @@ def _plain(value: Any) -> Any:
 def _with_weights(files: str, network: Module) -> str:
     digest = hashlib.sha256(files.encode())
     for parameter in network.parameters():
-        digest.update(network.backend.to_numpy(network.backend.widen(parameter.data)).tobytes())
+        digest.update(network.backend.to_numpy(network.backend.widen(parameter.stored)).tobytes())
     return digest.hexdigest()[:32]
 
 

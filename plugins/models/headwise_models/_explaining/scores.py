@@ -81,7 +81,9 @@ class Readout:
 
     def _uncapped(self, hidden: Array) -> Array:
         head = self._head
-        return head.backend.linear(hidden, head.weight.data, None if head.bias is None else head.bias.data)
+        return head.backend.linear(
+            hidden, head.weight.stored_for(head.backend), None if head.bias is None else head.bias.data
+        )
 
     def probabilities(self, logits: Floats) -> Floats:
         odds = np.exp(logits - logits.max())
@@ -97,7 +99,7 @@ class Readout:
         return [read(ask, row.astype(np.float64), kind) for ask, row in zip(asks, logits, strict=True)]
 
     def _capped_score(self, cap: float, ask: Ask, logits: Floats, kind: str) -> Score:
-        squashed, backend, weight = np.tanh(logits / cap), self._head.backend, self._head.weight.data
+        squashed, backend, weight = np.tanh(logits / cap), self._head.backend, self._head.weight.stored
         score = self._score(ask, cap * squashed, kind)
         ratios = np.divide(cap * squashed, logits, out=np.ones_like(logits), where=logits != 0)
         shares, both = self._weights(score) * np.stack([ratios, 1 - squashed**2]), np.zeros((2, weight.shape[1]))
@@ -134,10 +136,10 @@ class Readout:
 
     def _row(self, index: int) -> Floats:
         backend = self._head.backend
-        return backend.to_numpy(backend.widen(self._head.weight.data[index, :]))
+        return backend.to_numpy(backend.widen(self._head.weight.stored[index, :]))
 
     @cached_property
     def _mean_row(self) -> Floats:
-        backend, weight, count = self._head.backend, self._head.weight.data, self._head.out_features
+        backend, weight, count = self._head.backend, self._head.weight.stored, self._head.out_features
         chunks = (weight[start : min(start + _CHUNK, count), :] for start in range(0, count, _CHUNK))
         return backend.to_numpy(sum(backend.xp.sum(backend.widen(chunk), axis=0) for chunk in chunks) / count)

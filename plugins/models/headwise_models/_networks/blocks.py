@@ -32,6 +32,8 @@ class Part(Module):
 class MLP(Part):
     """`down(f(up(x)))`, or `down(f(gate(x)) * up(x))` if `gated`. An `expert` is only a part of its block's MLP."""
 
+    replayable = True
+
     def __init__(
         self, width: int, hidden: int, activation: str, *, gated: bool, bias: bool, expert: bool = False
     ) -> None:
@@ -53,6 +55,8 @@ class MLP(Part):
 
 class Block(Part):
     """A pre-norm block: `x + attention(norm(x))`, then `x + mlp(norm(x))`. Its options go to the attention layer."""
+
+    replayable = True
 
     def __init__(self, attention_norm: Module, attention: Module, mlp_norm: Module, mlp: Module) -> None:
         super().__init__()

@@ -12,6 +12,8 @@ from headwise_models._networks.network import Network, lookup, offered, position
 class Decoder(Network):
     """Token embeddings (N, L, width) -> normed hidden states. `positions` is the number of learned ones, if any."""
 
+    replayable = True
+
     def __init__(
         self, vocabulary: int, width: int, layers: Sequence[Module], norm: Module, *, tied: bool, positions: int = 0
     ) -> None:
@@ -29,6 +31,9 @@ class Decoder(Network):
         makers = [getattr(getattr(block, "attention", None), "new_cache", None) for block in self.layers]
         return [make() for make in makers if make] if all(makers) else None
 
+    def _learned_positions(self, positions: Any) -> Any:
+        return self.position_embedding and lookup(self.backend, self.position_embedding.stored, positions)
+
     def wire(
         self,
         tape: Tape,
@@ -44,7 +49,7 @@ class Decoder(Network):
             if caches and padding:
                 raise ConfigError("with learned positions, caches do not go with padding_mask")
             positions = positions_of(x, padding) + (caches[0].offset if caches else 0)
-            added = Value(lookup(tape.backend, self.position_embedding.data, positions))
+            added = tape.by_position(self._learned_positions, positions)
             x = tape.apply("positions", AddOp(), x, added, role=Role.POSITIONS)
         for index, block in enumerate(self.layers):
             cache, final = caches[index] if caches else None, last if index == len(self.layers) - 1 else None

@@ -45,10 +45,10 @@ class TextStem(Part):
         self.norm = norm
 
     def wire(self, tape: Tape, x: Value, *, padding_mask: Padding | None = None, token_types: Any = None) -> Value:
-        added = lookup(tape.backend, self.position_embedding.data, positions_of(x, padding_mask))
+        added = lookup(tape.backend, self.position_embedding.stored, positions_of(x, padding_mask))
         if self.type_embedding is not None:
             types = np.zeros(1, np.int64) if token_types is None else token_types
-            added = added + lookup(tape.backend, self.type_embedding.data, types)
+            added = added + lookup(tape.backend, self.type_embedding.stored, types)
         return tape.run("norm", self.norm, tape.apply("positions", AddOp(), x, Value(added), role=Role.POSITIONS))
 
 

@@ -44,7 +44,7 @@ class Stack(Part):
     def start(self, tape: Tape, name: str, x: Value, padding: Padding | None, offset: int = 0) -> Value:
         if self.position_embedding is not None:
             rows = positions_of(x, padding) + self._first_position + offset
-            added = Value(lookup(tape.backend, self.position_embedding.data, rows))
+            added = Value(lookup(tape.backend, self.position_embedding.stored, rows))
             x = tape.apply(f"{name}.positions", AddOp(), x, added, role=Role.POSITIONS)
         return x if self.stem_norm is None else tape.run(f"{name}.stem_norm", self.stem_norm, x)
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import Linear, Module, ModuleList, Parameter
-from headwise.backend import Array, Backend
+from headwise.backend import Array, Backend, NarrowWeight
 from headwise.ops import Padding, Role, Tape, Value
-from headwise.passes import Keep, MarkOp, Observer
+from headwise.passes import Keep, MarkOp, Observer, Stepper
 from headwise_models._networks.blocks import Part
 
 
@@ -28,7 +28,7 @@ class Network(Part):
     logit_cap: float | None = None
 
     def embed(self, ids: NDArray[np.int64]) -> Array:
-        rows = lookup(self.backend, self.embedding.data, ids)
+        rows = lookup(self.backend, self.embedding.stored, ids)
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
     def options(self, ids: NDArray[np.int64], real: NDArray[np.bool_]) -> dict[str, Any]:
@@ -62,8 +62,21 @@ def hidden_state(
     return output.data
 
 
+def hidden_states(
+    network: Network, source: Sequence[Array], caches: object, count: int, observers: Sequence[Observer] = ()
+) -> Stepper:
+    """`hidden_state` for the `count` steps of a generation, as a function of the new tokens' embeddings."""
+
+    def wiring(tape: Tape, x: Array) -> Value:
+        return enter(tape, network, Feed([*source, x], {"caches": caches, "last": 1}))[1]
+
+    return Stepper(network.backend, wiring, count, observers)
+
+
 def lookup(backend: Backend, table: Array, index: NDArray[np.integer[Any]]) -> Array:
     """The rows of `table` at `index`, which has any shape."""
+    if isinstance(table, NarrowWeight):
+        return backend.from_numpy(table.widened(index))
     rows = backend.xp.take(table, backend.from_numpy(index.ravel(), "int64"), axis=0)
     return backend.xp.reshape(rows, (*index.shape, table.shape[1]))
 

@@ -28,7 +28,7 @@ from headwise_models._generating.loop import Generation, NewToken, Opening, coll
 from headwise_models._generating.sampling import Sampler
 from headwise_models._networks.decoder import Decoder
 from headwise_models._networks.encoder_decoder import EncoderDecoder
-from headwise_models._networks.network import Feed, hidden_state
+from headwise_models._networks.network import Feed, hidden_states
 from headwise_models._tasks.citing import Citing
 from headwise_models._tasks.model import needed
 from headwise_models._text.byte_pairs import byte_pair_tokenizer
@@ -282,22 +282,23 @@ class LanguageModel(Citing):
         editors = self._editing(edit, self._feed([prompt]), max(count - 1, 0)) if edit else []
         backend, caches = network.backend, network.new_caches() if self._can_cache(editors) else None
         source = [] if opening.source is None else [network.embed(np.array([opening.source]))]
+        run = hidden_states(network, source, caches, count, editors)
 
         def logits_after(cached: int) -> Array:
             """Of the token after `seen`, of which the caches hold the first `cached`."""
             for editor in editors:
                 editor.cached = cached
             with backend.decoding(count) if len(seen) - cached == 1 and (cached or not source) else nullcontext():
-                feed = Feed([*source, network.embed(np.array([seen[cached:]]))], {"caches": caches, "last": 1})
-                return self._head(hidden_state(network, feed, editors), editors)
+                return self._head(run(network.embed(np.array([seen[cached:]]))), editors)
 
         def advance(pending: list[int]) -> NDArray[Any]:
-            nonlocal caches
+            nonlocal caches, run
             seen.extend(pending)
             try:
                 logits = logits_after(len(seen) - len(pending) if caches else 0)
             except StateError:  # at this length, RoPE turns every earlier key otherwise than the caches hold it
                 caches = network.new_caches() if caches else None
+                run = hidden_states(network, source, caches, count, editors)
                 logits = logits_after(0)
             return np.asarray(finite_on_host(backend, "logits", logits)[0, 0])
 
