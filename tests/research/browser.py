@@ -16,6 +16,8 @@ _FLAGS = (
     "--disable-sync",
     "--remote-debugging-pipe",
 )
+_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, " ": 32, "End": 35, "ArrowRight": 39, "ArrowDown": 40}
+_TEXTS = {"Enter": "\r", " ": " "}
 
 
 class Browser:
@@ -53,7 +55,10 @@ class Browser:
     def open(self, path):
         self.events.clear()
         self.call("Page.navigate", url=path.as_uri())
-        while not self.reported("Page.loadEventFired"):
+        self.wait_for("Page.loadEventFired")
+
+    def wait_for(self, method):
+        while not self.reported(method):
             self._read()
 
     def reported(self, method):
@@ -81,8 +86,15 @@ class Browser:
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
 
-    def press(self, key):
-        self.call("Input.dispatchKeyEvent", type="keyDown", key=key)
+    def press(self, *keys):
+        """With its code and text, a key also does what the browser would do by default."""
+        for key in keys:
+            text = {"text": _TEXTS[key]} if key in _TEXTS else {}
+            for kind in ("keyDown", "keyUp"):
+                self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=_CODES[key], **text)
+
+    def theme(self, name):
+        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": name}])
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -55,7 +55,7 @@ def table(printed, heading):
     [
         ("ab --attention-maps", lambda m: m.explain("ab", attention_maps=True)),
         ("ab --chat", lambda m: m.explain("ab", chat=True)),
-        ("ab --system c", lambda m: m.explain("[system] c\n[user] ab\n[assistant] ")),
+        ("ab --system c", lambda m: m.explain([{"role": "system", "content": "c"}, {"role": "user", "content": "ab"}])),
         ("ab --answer ,d --score logit", lambda m: m.explain_answer("ab", ",d", score="logit")),
         ("--ids 1,2 --answer 3,4 --span", lambda m: m.explain_answer([1, 2], [3, 4], per_token=False)),
         ("ab --generate 3 --attention cplrp", lambda m: m.explain_answer("ab", max_new_tokens=3, attention="cplrp")),

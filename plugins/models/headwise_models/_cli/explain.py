@@ -163,7 +163,7 @@ def _explain_text(given: dict[str, Any]) -> None:
         evidence = model.explain(prompt, **options)
 
     if given["html"] is not None:  # files come first, since `| head` ends the command as it prints
-        evidence.save_html(given["html"])
+        evidence.save_html(given["html"], words=given["words"])
     if given["png"] is not None:
         evidence.save_png(given["png"], words=given["words"])
     _print(evidence, given, print_explanation)

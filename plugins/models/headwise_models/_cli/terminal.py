@@ -1,7 +1,7 @@
 """An explanation as coloured text and tables."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -9,10 +9,12 @@ import numpy as np
 
 from headwise.services import print_table, printable
 from headwise_models._explaining.answer import AnswerExplanation
-from headwise_models._explaining.explanation import Evidence, Explanation, ranked_heads
+from headwise_models._explaining.explanation import Evidence, ranked_heads
 from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._explaining.scores import Floats
-from headwise_models._report.view import Report, account_line, colour, headline, largest, percent
+from headwise_models._report import sentences
+from headwise_models._report.view import ANSWER, Report, colour, largest
+from headwise_models._report.wording import percent, unfenced
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -47,10 +49,10 @@ def print_image_explanation(explanation: ImageExplanation, extras: Collection[st
         for row in cells / largest(cells):
             _echo(console, Text.assemble(*(("  ", _style(strength)) for strength in row)))
         click.echo()
-    account = account_line(explanation.account).replace("tokens", "patches")
-    _print_summary(console, headline(explanation), account if "account" in extras else "")
+    account = sentences.account_line(explanation.account).replace("tokens", "patches") if "account" in extras else ""
+    _print_summary(console, sentences.headline(explanation), account, sentences.rivals_line(explanation))
     places = [divmod(patch, relevance.shape[1]) for patch in _ranked(relevance.ravel())]
-    _print_ranking(("row", "column"), [(str(row), str(column), relevance[row, column]) for row, column in places])
+    _print_ranking(("row", "column", "relevance"), [(str(y), str(x), f"{relevance[y, x]:+.4f}") for y, x in places])
     if "heads" in extras:
         _print_heads(explanation)
 
@@ -60,16 +62,18 @@ def _print_text(report: Report, with_account: bool) -> None:
     from rich.text import Text
 
     view, line = report.whole, Text()
-    for piece, (text, strength) in enumerate(zip(report.texts, view.relevance / largest(view.relevance), strict=True)):
-        line.append(" -> " if piece == report.prompt_pieces else "")
+    for piece, (text, strength) in enumerate(zip(report.texts, view.relevance / report.scale(view), strict=True)):
+        line.append(" -> " if piece == report.prompt_pieces else "\n" if piece == report.second_text else "")
         line.append(printable(text), _style(strength) + (" underline" if piece >= report.prompt_pieces else ""))
         line.append("\n" if "\n" in text else "")
-    if isinstance(report.evidence, Explanation):
-        line.append(" -> ").append(printable(report.evidence.prediction), "bold")
+    if (ending := sentences.ending(report.evidence)) is not None:
+        line.append(" -> ").append(printable(ending), "bold")
     console = Console(soft_wrap=True)
     _echo(console, line)
     click.echo()
-    _print_summary(console, view.summary, view.account if with_account else "")
+    plain = [say(report, view) for say in (sentences.lead, sentences.evidence, sentences.rivals)]
+    account = sentences.account_line(view.account) if with_account else ""
+    _print_summary(console, *plain, sentences.summary(report, view), account)
 
 
 def _echo(console: "Console", text: "Text") -> None:
@@ -82,7 +86,7 @@ def _echo(console: "Console", text: "Text") -> None:
 def _print_summary(console: "Console", *lines: str) -> None:
     from rich.text import Text
 
-    click.echo("\n".join(filter(None, lines)))
+    click.echo(unfenced("\n".join(filter(None, lines))))
     if console.color_system and not console.no_color:
         _echo(console, Text.assemble((" for ", _style(1)), " ", (" against ", _style(-1))))
 
@@ -90,12 +94,14 @@ def _print_summary(console: "Console", *lines: str) -> None:
 def _print_strongest(report: Report, noun: str) -> None:
     relevance = report.whole.relevance
     order = [piece for piece in _ranked(relevance) if report.starts[piece] < len(report.evidence.tokens)]
-    _print_ranking(("position", noun), [(str(report.starts[i]), repr(report.texts[i]), relevance[i]) for i in order])
+    rows = [(str(report.starts[i]), repr(report.texts[i]), f"{relevance[i]:+.4f}", report.origins[i]) for i in order]
+    width = 4 if len(set(report.origins)) > 1 else 3
+    _print_ranking(("position", noun, "relevance", "from")[:width], [row[:width] for row in rows])
 
 
-def _print_ranking(headings: tuple[str, str], rows: list[tuple[str, str, float]]) -> None:
+def _print_ranking(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     click.echo()
-    print_table((*headings, "relevance"), ((first, second, f"{v:+.4f}") for first, second, v in rows[:_MOST_ROWS]))
+    print_table(headings, rows[:_MOST_ROWS])
     if len(rows) > _MOST_ROWS:
         click.echo(f"and {len(rows) - _MOST_ROWS} weaker ones; --json lists them all")
 
@@ -135,7 +141,8 @@ def _ranked(values: Floats) -> list[int]:
 
 
 def _leaders(report: Report, values: Floats, form: str = "+.2f") -> str:
-    return ", ".join(f"{report.texts[i]!r} {values[i]:{form}}" for i in _ranked(values)[:3] if values[i])
+    leaders = [(i, " (answer)" if report.origins[i] == ANSWER else "") for i in _ranked(values)[:3] if values[i]]
+    return ", ".join(f"{report.texts[i]!r} {values[i]:{form}}{mark}" for i, mark in leaders)
 
 
 def _style(strength: float) -> str:

@@ -172,9 +172,9 @@ class Evidence:
                 raise FormatError(f"the explanation's {name} has the shape {np.shape(value)}, and should have {shape}")
         return replace(self, **empty)  # type: ignore[arg-type]
 
-    def save_html(self, path: PathLike) -> None:
-        """Write one interactive page that needs no other file and no network, atomically."""
-        views().save_html(self, path)
+    def save_html(self, path: PathLike, *, words: bool = False) -> None:
+        """Write one interactive page that needs no other file, atomically. With `words`, it opens on whole words."""
+        views().save_html(self, path, words)
 
     def save_png(self, path: PathLike, *, words: bool = False) -> None:
         """Draw the coloured text, the heads and the layers, atomically. `words` colours words in place of tokens."""

@@ -15,9 +15,11 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from headwise.services import printable
-from headwise_models._explaining.explanation import Evidence, Explanation
+from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.scores import Floats
+from headwise_models._report import sentences
 from headwise_models._report.view import Report, colour, largest
+from headwise_models._report.wording import unfenced
 
 WIDTH, MARGIN, _LINE, _DPI = 9.0, 0.3, 0.27, 120
 _MOST_LINES, _MOST_LABELS, _MOST_COLUMNS, _LONGEST_LABEL = 100, 48, 300, 14
@@ -81,9 +83,10 @@ class _Box(NamedTuple):
 def figure(evidence: Evidence, words: bool) -> Figure:
     report = Report(evidence, words)
     view, texts = report.whole, list(report.texts)
-    if isinstance(evidence, Explanation):
-        texts.append(f" → {evidence.prediction}")
-    lettering = Lettering([*texts, view.summary, report.caption])
+    if (ending := sentences.ending(evidence)) is not None:
+        texts.append(f" → {ending}")
+    lead = unfenced(sentences.lead(report, view))
+    lettering = Lettering([*texts, lead, report.caption])
     boxes = _flow(texts, lettering)
     first_line = max(0, boxes[-1].line + 1 - _MOST_LINES)
     boxes = [box._replace(line=box.line - first_line) for box in boxes if box.line >= first_line]
@@ -91,17 +94,19 @@ def figure(evidence: Evidence, words: bool) -> Figure:
     text_top = 1.25
     maps_top = text_top + (boxes[-1].line + 1) * _LINE + 0.55
     maps_height = min(max(0.085 * len(view.heads), 1.5), 4.0)
-    matrix_top = maps_top + maps_height + 1.4
+    matrix_top = maps_top + (maps_height + 1.4 if evidence.head_counts else 0.1)
     matrix_height = min(0.17 * len(report.steps), 0.17 * _MOST_LABELS)
     height = matrix_top + matrix_height + 1.1 if report.steps else matrix_top - 0.35
     sheet = Sheet(height, lettering)
 
     left_out = f"; only the last {_MOST_LINES} lines of text are shown" if first_line else ""
     sheet.write(MARGIN, 0.3, lettering.shown(report.caption) + left_out, 8, color=GREY)
-    summary = lettering.shown(view.summary)
-    sheet.write(MARGIN, 0.58, summary, 12 * min(1.0, (WIDTH - 2 * MARGIN) / lettering.width(summary, 12)))
-    sheet.write(MARGIN, 0.86, view.account, 9, color=GREY)
-    top = largest(view.relevance)
+    lead = lettering.shown(lead)
+    sheet.write(MARGIN, 0.58, lead, 12 * min(1.0, (WIDTH - 2 * MARGIN) / lettering.width(lead, 12)))
+    sheet.write(MARGIN, 0.86, sentences.account_line(view.account), 9, color=GREY)
+    top = report.scale(view)
+    if largest(view.relevance) > top:
+        sheet.write(MARGIN, 1.04, f"beyond the colour scale, values reach {largest(view.relevance):.3g}", 7.5, GREY)
     sheet.legend(WIDTH - MARGIN - 1.9, 0.8, top)
     for box in boxes:
         x, y = MARGIN + box.x, text_top + box.line * _LINE
@@ -112,17 +117,23 @@ def figure(evidence: Evidence, words: bool) -> Figure:
         sheet.write(x, y + 0.16, box.text, 11)
 
     labels = [(start, lettering.shown(text)) for start, text in zip(report.starts, report.texts, strict=True)]
-    heads = np.where(np.arange(view.heads.shape[1]) < np.array(evidence.head_counts)[:, None], view.heads, np.nan)
-    sheet.heat_map((0.8, maps_top, 2.2, maps_height), "Heads", heads / largest(view.heads), "layer", "head")
-    sheet.legend(0.95, maps_top + maps_height + 0.6, largest(view.heads))
-    place = (3.7, maps_top, WIDTH - MARGIN - 3.7, maps_height)
-    sheet.heat_map(place, "Layers, each on its own scale", _by_row(view.layers), "layer", labels)
+    if evidence.head_counts:
+        _draw_maps(sheet, report, labels, maps_top, maps_height)
     if report.steps:
         matrix = np.array([np.where(np.arange(len(labels)) < v.seen, v.relevance, np.nan) for v in report.steps])
         place = (1.3, matrix_top, WIDTH - MARGIN - 1.3, matrix_height)
         title = "Evidence for each part of the answer, each on its own scale"
         sheet.heat_map(place, title, _by_row(matrix), labels[report.prompt_pieces :], labels)
     return sheet.figure
+
+
+def _draw_maps(sheet: "Sheet", report: Report, labels: _Axis, top: float, height: float) -> None:
+    view, counts = report.whole, np.array(report.evidence.head_counts)
+    heads = np.where(np.arange(view.heads.shape[1]) < counts[:, None], view.heads, np.nan)
+    sheet.heat_map((0.8, top, 2.2, height), "Heads", heads / largest(view.heads), "layer", "head")
+    sheet.legend(0.95, top + height + 0.6, largest(view.heads))
+    place = (3.7, top, WIDTH - MARGIN - 3.7, height)
+    sheet.heat_map(place, "Layers, each on its own scale", _by_row(view.layers), "layer", labels)
 
 
 def _flow(texts: Sequence[str], lettering: Lettering) -> list[_Box]:

@@ -8,11 +8,11 @@ from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.image_explanation import ImageExplanation
 
 
-def save_html(evidence: Evidence, path: PathLike) -> None:
+def save_html(evidence: Evidence, path: PathLike, words: bool) -> None:
     from headwise_models._report.page import page
 
     with replacing(path) as draft:
-        draft.write_bytes(page(evidence).encode())
+        draft.write_bytes(page(evidence, words).encode())
 
 
 def html(evidence: Evidence) -> str:

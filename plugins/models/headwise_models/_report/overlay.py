@@ -7,7 +7,9 @@ import numpy as np
 
 from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._report.figure import GREY, MARGIN, SCALE, WIDTH, Lettering, Sheet
-from headwise_models._report.view import RULE_NAMES, headline, largest
+from headwise_models._report.sentences import headline
+from headwise_models._report.view import RULE_NAMES, largest
+from headwise_models._report.wording import unfenced
 
 _PANEL = (WIDTH - 3 * MARGIN) / 2
 _LINE, _LINE_LENGTH = 0.22, 88
@@ -17,8 +19,9 @@ _SATURATED = 0.005  # the share of patches that may lie past the ends of the sca
 def overlay(e: ImageExplanation) -> bytes:
     """A PNG of the picture and, beside it, of its relevance over a pale grey copy."""
     caption = f"{e.model}, {RULE_NAMES[e.attention]}" + (f" with gamma {e.gamma:g}" if e.gamma else "")
-    lettering = Lettering([caption, headline(e)])
-    lines = textwrap.wrap(lettering.shown(headline(e)), _LINE_LENGTH, max_lines=4)
+    title = unfenced(headline(e))
+    lettering = Lettering([caption, title])
+    lines = textwrap.wrap(lettering.shown(title), _LINE_LENGTH, max_lines=4)
     rows, cols = e.picture.shape[:2]
     panel_top, panel_height = 0.55 + _LINE * len(lines), min(_PANEL * rows / cols, 1.5 * _PANEL)
     sheet = Sheet(panel_top + panel_height + 0.6, lettering)

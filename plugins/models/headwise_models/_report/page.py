@@ -1,72 +1,86 @@
 """An explanation as HTML: a whole page, or the same inside a notebook.
 
-The text and the heads are coloured here, so that they show where scripts do not run. `report.js` does the rest.
+Sentences are written here, and the text and the heads are coloured, so that they show where scripts do not run.
 """
 
-import base64
-import hashlib
-from functools import cache
-from importlib.resources import files
+from itertools import groupby
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from headwise.services import printable
 from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.scores import Floats
-from headwise_models._report.view import AGAINST, FOR, Report, View, colour, largest
+from headwise_models._report import sentences, web
+from headwise_models._report.view import TEMPLATE, Report, View, largest
 
 
-def fragment(evidence: Evidence) -> str:
+def fragment(evidence: Evidence, words: bool = False) -> str:
+    """`words` is how it opens."""
     report = Report(evidence)
-    word_of_piece = np.searchsorted(Report(evidence, words=True).starts, report.starts, side="right") - 1
+    views = [report.whole, *report.steps, *map(report.part, _long_words(report))]
     data = {
-        "colours": [FOR, AGAINST],
         "texts": [printable(text) for text in report.texts],
         "starts": report.starts,
-        "words": word_of_piece.tolist(),
-        "promptPieces": report.prompt_pieces,
-        "views": [_view_data(report, view) for view in (report.whole, *report.steps)],
+        "origins": report.origins,
+        "words": report.words,
+        "namedHeads": sentences.NAMED_HEADS,
+        "views": [_view_data(report, view) for view in views],
     }
-    return _template("report.html").render(
-        report=report, e=evidence, view=report.whole, data=data, style=_asset("report.css"), script=_asset("report.js")
+    runs = groupby(range(len(report.texts)), lambda i: (report.origins[i] == TEMPLATE, i >= (report.second_text or 0)))
+    return web.fragment(
+        "explanation",
+        data,
+        report=report,
+        e=evidence,
+        view=report.whole,
+        lines=_lines(report, report.whole),
+        ending=sentences.ending(evidence),
+        runs=[(is_template, list(pieces)) for (is_template, _), pieces in runs],
+        top=report.scale(report.whole),
+        top_head=largest(report.whole.heads),
+        words=words,
     )
 
 
-def page(evidence: Evidence) -> str:
-    """Its content security policy lets our one script run, and nothing be fetched."""
-    script_hash = base64.b64encode(hashlib.sha256(_asset("report.js").encode()).digest()).decode()
-    title = Report(evidence).whole.summary
-    return _template("page.html").render(title=title, script_hash=script_hash, body=fragment(evidence))
+def page(evidence: Evidence, words: bool = False) -> str:
+    report = Report(evidence)
+    return web.document("explanation", sentences.lead(report, report.whole), fragment(evidence, words))
+
+
+def _long_words(report: Report) -> list[range]:
+    """The words of an answer that have several pieces, each of which has a view."""
+    answer = range(report.prompt_pieces, len(report.texts)) if report.has_steps else ()
+    words = (list(pieces) for _, pieces in groupby(answer, report.words.__getitem__))
+    return [range(pieces[0], pieces[-1] + 1) for pieces in words if len(pieces) > 1]
+
+
+def _lines(report: Report, view: View) -> dict[str, str]:
+    return {
+        "lead": sentences.lead(report, view),
+        "evidence": sentences.evidence(report, view),
+        "rivals": sentences.rivals(report, view),
+        "heads": sentences.heads(report, view),
+        "layers": sentences.layers(view),
+        "summary": sentences.summary(report, view),
+        "account": sentences.account_line(view.account),
+    }
 
 
 def _view_data(report: Report, view: View) -> dict[str, Any]:
     attention = report.attention(view)
     return {
-        "summary": view.summary,
-        "account": view.account,
+        "lines": _lines(report, view),
+        "start": view.pieces.start,
+        "end": view.pieces.stop,
         "seen": view.seen,
-        "relevance": _rounded(view.relevance),
-        "layers": _rounded(view.layers),
-        "heads": _rounded(view.heads),
-        "attention": attention and [None if layer is None else _rounded(layer) for layer in attention],
+        "relevance": rounded(view.relevance),
+        "layers": rounded(view.layers),
+        "heads": rounded(view.heads),
+        "attention": attention and [None if layer is None else rounded(layer) for layer in attention],
     }
 
 
-def _rounded(values: Floats) -> Any:
+def rounded(values: Floats) -> Any:
     """Four decimals, or as many more as keep four digits of the largest value."""
     return values.astype(np.float64).round(max(4, 3 - int(np.floor(np.log10(largest(values)))))).tolist()
-
-
-@cache
-def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-@cache
-def _template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"printable": printable, "largest": largest, "rgb": lambda value: f"rgb{colour(value)}"}
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(_asset(name))

@@ -1,24 +1,27 @@
-"""What the terminal, the page and the figure all show: pieces of text, their values, colours and sentences."""
+"""What the terminal, the page and the figure all show: pieces of text, their values and their colours."""
 
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from headwise_models._explaining.answer import AnswerExplanation, stacked
-from headwise_models._explaining.explanation import Account, Evidence, Explanation
-from headwise_models._explaining.image_explanation import ImageExplanation
+from headwise_models._explaining.explanation import Account, Evidence
 from headwise_models._explaining.scores import Floats
 from headwise_models._text.words import character_starts, joined, word_starts
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
-_SCORE_NAMES = {"centered": "centered logit", "logit": "logit", "cosine": "cosine", "dot": "dot product"}
 RULE_NAMES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
+PROMPT, TEMPLATE, ANSWER = "prompt", "template", "answer"
 
 
 def colour(strength: float) -> tuple[int, ...]:
-    """From white at 0, to `FOR` at 1 and `AGAINST` at -1."""
-    return tuple(round(255 + (channel - 255) * abs(strength)) for channel in (FOR if strength >= 0 else AGAINST))
+    """From white at 0, to `FOR` at 1 and `AGAINST` at -1, where it stays."""
+    share = min(abs(strength), 1)
+    return tuple(round(255 + (channel - 255) * share) for channel in (FOR if strength >= 0 else AGAINST))
 
 
 def largest(values: Floats) -> float:
@@ -28,15 +31,16 @@ def largest(values: Floats) -> float:
 
 @dataclass(frozen=True)
 class View:
-    """The evidence for one thing: a prediction, a whole answer, or a piece of an answer. P counts pieces."""
+    """The evidence for one thing: a prediction, a whole answer, or a part of an answer. P counts pieces."""
 
-    summary: str
-    account: str
     relevance: Floats  # (P,)
     layers: Floats  # (layers, P)
     heads: Floats  # (layers, heads)
+    account: Account
+    asking: Sequence[int]  # the tokens whose attention made the prediction
+    pieces: range  # those that are explained; for a prediction there are none, and it starts at P
     seen: int  # the pieces from this one on came too late to count
-    asking: int | None  # the token whose attention made the prediction, if there is one such
+    part: slice | None = None  # for a part of an answer, its tokens among the answer's
 
 
 class Report:
@@ -44,92 +48,114 @@ class Report:
 
     Attributes:
         texts, starts: each piece's text and first token. An answer's pieces follow the prompt's.
-        prompt_pieces: how many are the prompt's.
+        origins: who wrote each: `PROMPT` for the user, `TEMPLATE` or `ANSWER`.
+        words: the number of the word that each belongs to.
+        prompt_pieces: how many come before the answer.
+        second_text: the piece with which the second text of a pair starts, or a decoder's tokens, if any.
     """
 
     def __init__(self, evidence: Evidence, words: bool = False) -> None:
-        self.evidence, cut = evidence, word_starts if words else character_starts
-        prompt, answer = evidence.tokens, []
+        self.evidence, self.in_words, tokens = evidence, words, evidence.tokens
+        length = len(tokens)
         if isinstance(evidence, AnswerExplanation):
-            prompt, answer = evidence.tokens[: evidence.prompt_length], evidence.answer_tokens
-        self.starts = cut(prompt)
-        self.prompt_pieces, self._length = len(self.starts), len(prompt) + len(answer)
-        self.starts += [len(prompt) + start for start in (cut(answer) if answer else ())]
-        self.texts = joined(prompt + answer, self.starts)
+            length = evidence.prompt_length
+            tokens = tokens[:length] + evidence.answer_tokens
+        is_template = np.zeros(length) if evidence.is_template is None else evidence.is_template[:length]
+        origins = [TEMPLATE if flag else PROMPT for flag in is_template] + [ANSWER] * (len(tokens) - length)
+        second = [] if evidence.segments is None else np.flatnonzero(evidence.segments[:length])[:1].tolist()
+        changes = [i for i in range(1, length) if tokens[i] and origins[i] != origins[i - 1]]
+        runs = list(pairwise(sorted({0, *changes, *second, length, len(tokens)})))
+
+        def cut(starts_of: Callable[[Sequence[str]], list[int]]) -> list[int]:
+            return [first + start for first, end in runs for start in starts_of(tokens[first:end])]
+
+        first_of_words, self._length = cut(word_starts), len(tokens)
+        self.starts = first_of_words if words else cut(character_starts)
+        self.texts, self.origins = joined(tokens, self.starts), [origins[start] for start in self.starts]
+        self.words: list[int] = (np.searchsorted(first_of_words, self.starts, side="right") - 1).tolist()
+        self.prompt_pieces = len(self.starts) - self.origins.count(ANSWER)
+        self.second_text = self.starts.index(second[0]) if second else None
 
     @cached_property
     def whole(self) -> View:
-        e, asking = self.evidence, None
-        if isinstance(e, AnswerExplanation):
-            count = len(e.answer_ids)
-            summary = f"answer of {count} token{'s' * (count > 1)}: {_odds(e, e.probabilities, e.score)}"
-        else:
-            assert isinstance(e, Explanation)
-            summary, asking = headline(e), len(e.tokens) - 1 if e.target_kind == "token" else 0
-        return self._view(summary, [e], len(self.starts), asking)
+        e, count = self.evidence, len(self.starts)
+        asking = np.flatnonzero(e.layer_relevance[-1:].any(axis=0)).tolist()  # the tokens that the score is read from
+        return self._view([e], asking or range(len(e.tokens)), range(self.prompt_pieces, count), count)
+
+    @property
+    def has_steps(self) -> bool:
+        return isinstance(self.evidence, AnswerExplanation) and self.evidence.steps is not None
 
     @cached_property
     def steps(self) -> list[View]:
         """A view for each piece of an answer that was explained token by token."""
-        e, views = self.evidence, list[View]()
-        if not isinstance(e, AnswerExplanation) or e.steps is None:
-            return views
-        ends = [*self.starts[1:], self._length]
-        for piece in range(self.prompt_pieces, len(self.starts)):
-            start, end = self.starts[piece], ends[piece]
-            rows = slice(start - e.prompt_length, end - e.prompt_length)
-            odds = _odds(e, e.probabilities[rows], sum(step.score for step in e.steps[rows]))
-            seen = piece + (end - start > 1)  # its first tokens are evidence for its later ones
-            views.append(self._view(f"{self.texts[piece]!r}: {odds}", [*e.steps[rows]], seen, start - 1))
-        return views
+        return [self.part(range(i, i + 1)) for i in range(self.prompt_pieces, len(self.starts)) if self.has_steps]
+
+    def part(self, pieces: range) -> View:
+        """The view of some pieces of such an answer."""
+        e, start, end = self.evidence, self.starts[pieces.start], [*self.starts, self._length][pieces.stop]
+        assert isinstance(e, AnswerExplanation)
+        rows = slice(start - e.prompt_length, end - e.prompt_length)
+        seen = pieces.stop if end - start > 1 else pieces.start  # its first tokens are evidence for its later ones
+        return self._view((e.steps or [])[rows], range(start - 1, end - 1), pieces, seen, rows)
 
     @property
     def caption(self) -> str:
-        return f"{self.evidence.model}, {RULE_NAMES[self.evidence.attention]}"
+        e = self.evidence
+        both = [e] if e.minus is None else [e, e.minus]
+        return " minus ".join(dict.fromkeys(f"{each.model}, {RULE_NAMES[each.attention]}" for each in both))
+
+    def evidence_pieces(self, view: View) -> list[int]:
+        """The user's own pieces, and those of an answer that come before what is explained."""
+        return [piece for piece in range(view.pieces.start) if self.origins[piece] != TEMPLATE]
+
+    def scale(self, view: View, values: Floats | None = None) -> float:
+        """The end of the text's colour scale. A template and the first token draw much, so they do not set it."""
+        values = view.relevance if values is None else values
+        own = values[[piece for piece in self.evidence_pieces(view) if piece]]
+        return largest(own if own.any() else values)
+
+    def ranked_words(self, view: View) -> list[tuple[str, float]]:
+        """The words of `evidence_pieces` that are more than marks, with their relevance, from the most positive."""
+        words = dict[int, tuple[str, float]]()
+        for piece in self.evidence_pieces(view):
+            text, value = words.get(self.words[piece], ("", 0.0))
+            words[self.words[piece]] = text + self.texts[piece], value + float(view.relevance[piece])
+        named = [(text.strip(), value) for text, value in words.values() if not _is_punctuation(text)]
+        return sorted(named, key=lambda word: -word[1])
 
     def attention(self, view: View) -> list[Floats | None] | None:
-        """For each layer that has maps, how much each head looked at each piece as it predicted, (heads, P)."""
-        maps = self.evidence.attention_maps
-        if maps is None or view.asking is None:
+        """For each layer that has maps, how much each head looked at each piece as it predicted, (heads, P).
+
+        It is the mean over the tokens that the score is read from, or in an encoder's layer over the source.
+        """
+        if (maps := self.evidence.attention_maps) is None:
             return None
-        return [None if layer is None else self._by_piece([layer[:, view.asking]]) for layer in maps]
+        return [None if layer is None else self._by_piece([_looked(layer, view.asking)]) for layer in maps]
 
     def _by_piece(self, arrays: list[Floats]) -> Floats:
         """Add up arrays whose last axes run over the first tokens."""
         return np.add.reduceat(stacked(arrays, self._length).sum(axis=0, dtype=np.float64), self.starts, axis=-1)
 
-    def _view(self, summary: str, parts: list[Evidence], seen: int, asking: int | None) -> View:
-        shares = {name: sum(vars(part.account)[name] for part in parts) for name in vars(parts[0].account)}
+    def _view(
+        self, parts: Sequence[Evidence], asking: Sequence[int], pieces: range, seen: int, rows: slice | None = None
+    ) -> View:
         return View(
-            summary,
-            account_line(Account(**shares)),
             self._by_piece([part.relevance for part in parts]),
             self._by_piece([part.layer_relevance for part in parts]),
             np.sum([part.head_relevance for part in parts], axis=0),
-            seen,
+            Account(**{name: sum(vars(part.account)[name] for part in parts) for name in vars(parts[0].account)}),
             asking,
+            pieces,
+            seen,
+            rows,
         )
 
 
-def headline(e: Explanation | ImageExplanation) -> str:
-    role = "prediction" if e.target_id == e.prediction_id else "target"
-    name = _SCORE_NAMES[e.score_kind] if e.contrast is None else f"logit minus that of {e.contrast!r}"
-    if e.probability is None:
-        return f"{e.score_kind} {e.target} {e.score:.3f}"
-    return f"{role} {e.target!r}: probability {percent(e.probability)}, {name} {e.score:.3f}"
+def _looked(weights: Floats, asking: Sequence[int]) -> Floats:
+    rows = weights[:, asking]
+    return np.asarray((rows if rows.any() else weights[:, weights.any(axis=(0, 2))]).mean(axis=1))
 
 
-def _odds(e: AnswerExplanation, probabilities: Floats, score: float) -> str:
-    total = "total " * (len(probabilities) > 1)
-    name = total + _SCORE_NAMES[e.score_kind] if e.contrast is None else f"score minus that of {e.contrast!r}"
-    return f"probability {percent(float(probabilities.prod()))}, {name} {score:.3f}"
-
-
-def percent(probability: float) -> str:
-    return f"{probability:.1%}" if probability >= 0.0005 else f"{probability:.1e}"
-
-
-def account_line(account: Account) -> str:
-    shares = vars(account)
-    terms = [f"{value:.3f} {name}" for name, value in shares.items() if name == "tokens" or abs(value) >= 0.0005]
-    return f"score {sum(shares.values()):.3f} = {' + '.join(terms).replace('+ -', '- ')}"
+def _is_punctuation(text: str) -> bool:
+    return all(character.isspace() or unicodedata.category(character).startswith("P") for character in text)
