@@ -44,7 +44,7 @@ def _experts(attention, module, inputs, output):
     return mixed
 
 
-def _hook_for(name, module, attention):
+def hook_for(name, module, attention):
     kind, last, (gate, up) = type(module).__name__, name.rpartition(".")[2], _GATE_SHARES[attention]
     if isinstance(module, nn.LayerNorm):
         return _layer_norm
@@ -63,7 +63,7 @@ def rules(model, attention="attnlrp"):
     tanh = torch.tanh
     with contextlib.ExitStack() as undo:
         for name, module in model.named_modules():
-            if hook := _hook_for(name, module, attention):
+            if hook := hook_for(name, module, attention):
                 undo.enter_context(module.register_forward_hook(hook))
         undo.callback(setattr, torch, "tanh", tanh)
         torch.tanh = lambda x: identity_rule(tanh(x), x)

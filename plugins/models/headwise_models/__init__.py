@@ -4,6 +4,8 @@ The public interface is what this module and `kit` export. Any name that starts 
 """
 
 from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._circuits.results import Circuit, Scores
+from headwise_models._circuits.task import Task
 from headwise_models._datasets.running import DatasetSummary, explain_dataset
 from headwise_models._errors import CheckpointError, ModelNotFoundError, NumericError, PromptError
 from headwise_models._evaluation.deletion import evaluate
@@ -29,6 +31,7 @@ __all__ = [
     "AnswerExplanation",
     "Checkpoint",
     "CheckpointError",
+    "Circuit",
     "Citation",
     "DatasetSummary",
     "EncoderDecoderModel",
@@ -47,7 +50,9 @@ __all__ = [
     "NumericError",
     "PromptError",
     "RunResult",
+    "Scores",
     "Set",
+    "Task",
     "TextClassifier",
     "Tokenizer",
     "evaluate",

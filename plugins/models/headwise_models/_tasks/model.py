@@ -18,6 +18,7 @@ from headwise_models._explaining.run import explain
 from headwise_models._explaining.scores import Ask, Readout, Score
 from headwise_models._family import Plan
 from headwise_models._networks.network import Feed
+from headwise_models._tasks.circuits import Traceable
 from headwise_models._tasks.reading import Batch, Readable
 from headwise_models._text.chat import TemplateArgs
 from headwise_models._text.labels import label_index
@@ -25,7 +26,7 @@ from headwise_models._text.prompts import Question, Vocabulary, ask_each, is_one
 from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 
-class Model(Readable):
+class Model(Readable, Traceable):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._source, self._network = checkpoint._source, plan.network
         self._readout = Readout(plan.network.head, cap=plan.network.logit_cap)

@@ -1,0 +1,1 @@
+"""Circuits: which parts of a language model carry the difference between clean prompts and corrupt ones."""

@@ -1,0 +1,220 @@
+"""A block's attention and its MLP, each run by itself on a copy of the residual stream.
+
+Only the tail of a batch is run: its S tokens from the first that differs between clean and corrupt. Those before it are
+the same in every run, and take part only as keys and values.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from headwise import LayerNorm, RMSNorm
+from headwise.backend import Array, Backend
+from headwise.ops import (
+    AddOp,
+    AttentionOp,
+    GateOp,
+    LinearOp,
+    Op,
+    Padding,
+    Role,
+    Rule,
+    Tape,
+    TrueGradient,
+    Value,
+    broadcast,
+    concat,
+    merge_heads,
+    reshape,
+    split_heads,
+)
+from headwise.passes import Keep, MarkOp, Observer, Stage
+from headwise_models._networks.blocks import Block, last_tokens
+from headwise_models._networks.network import offered
+
+GATE = 3  # its place among a layer's operands, after q, k and v
+Swaps = Mapping[tuple[int, int], Array]  # from an operand's place and a head, to its tail (N, 1, S, D)
+
+
+@dataclass(frozen=True)
+class Past:
+    """What lies before a batch's tail. `normed` is each layer's attention input there, (N, L - S, width).
+
+    A run has `times` copies of the batch, one after another.
+    """
+
+    padding: Padding | None
+    normed: Mapping[int, Array] = field(default_factory=dict)
+    times: int = 1
+
+    def repeated(self, backend: Backend, times: int) -> "Past":
+        real = None if self.padding is None else np.tile(self.padding.real, (times, 1))
+        return Past(None if real is None else Padding.of(backend, real, *real.shape), self.normed, times)
+
+    def before(self, tape: Tape, layer: int, tail: Value) -> Value:
+        if layer not in self.normed:
+            return tail
+        return concat(tape, 1, Value(tape.backend.xp.concat([self.normed[layer]] * self.times)), tail)
+
+
+@dataclass(frozen=True)
+class Ran:
+    """One step of a run.
+
+    Attributes:
+        read, normed: its own copy of the stream, before and after its norm.
+        inner: the heads side by side or the MLP's units, as the last projection takes them. Experts have none.
+        total: what attention's last projection gives, before any norm that follows it.
+        output: what is added to the stream.
+    """
+
+    read: Value
+    normed: Value
+    inner: Value | None
+    total: Value
+    output: Value
+
+    def tail(self, backend: Backend, count: int) -> "Ran":
+        """Copies, so that the rest can be let go."""
+        return Ran(*(v and Value(backend.copy(v.data[:, -count:, :])) for v in vars(self).values()))
+
+
+class Probe(Observer):
+    """Sees one step. It may change its `inner` value, and swap the operands of single heads.
+
+    Attributes:
+        operands: if it `splits`, q, k, v and any output gate, each with an entry for every query head.
+        later: the names of the stages after the output projection.
+    """
+
+    def __init__(
+        self, change: Callable[[Array], Array] | None = None, swaps: Swaps | None = None, splits: bool = False
+    ) -> None:
+        self._change, self._swaps, self._splits = change, swaps or {}, splits or bool(swaps)
+        self.ops, self.operands, self.later = list[AttentionOp](), list[Value](), list[str]()
+        self.inner: Value | None = None
+        self.total: Value | None = None
+        self.weight: Array = None
+
+    def rule(self, stage: str, role: Role, op: Op) -> Rule | None:
+        return TrueGradient() if isinstance(op, AttentionOp) or self._is_gate(op) else None
+
+    def before(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+        given: list[Any] = list(inputs)
+        if isinstance(op, AttentionOp):
+            self.ops.append(op)
+            if self._splits:
+                given[:3] = [self._operand(tape, _by_query_head(tape, x, given[0].shape[1])) for x in given[:3]]
+        elif self._splits and self._is_gate(op):
+            given[0] = merge_heads(tape, self._operand(tape, split_heads(tape, given[0], self.operands[0].shape[1])))
+        elif stage.role is Role.ATTENTION_OUTPUT and isinstance(op, LinearOp):
+            given[0], self.weight = self._inner(given[0]), given[1].data
+        return given
+
+    def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
+        if self.total is not None:
+            self.later.append(stage.name)
+        elif stage.role is Role.ATTENTION_OUTPUT:
+            self.total = output
+        return self._inner(output) if stage.role is Role.MLP_UNITS else output
+
+    def _is_gate(self, op: Op) -> bool:
+        return bool(self.ops) and isinstance(op, GateOp)
+
+    def _inner(self, value: Value) -> Value:
+        self.inner = value if self._change is None else Value(self._change(value.data))
+        return self.inner
+
+    def _operand(self, tape: Tape, x: Value) -> Value:
+        xp, place = tape.backend.xp, len(self.operands)
+        if swapped := {head: tail for (at, head), tail in self._swaps.items() if at == place}:
+            heads = [x.data[:, head : head + 1, ...] for head in range(x.shape[1])]
+            for head, tail in swapped.items():
+                heads[head] = xp.concat([heads[head][:, :, : x.shape[2] - tail.shape[2], :], tail], axis=2)
+            x = Value(xp.concat(heads, axis=1))
+        self.operands.append(x)
+        return x
+
+
+def _by_query_head(tape: Tape, x: Value, heads: int) -> Value:
+    rows, shared, *rest = x.shape
+    if shared == heads:
+        return x
+    spread = broadcast(tape, reshape(tape, x, rows, shared, 1, *rest), rows, shared, heads // shared, *rest)
+    return reshape(tape, spread, rows, heads, *rest)
+
+
+@dataclass(frozen=True)
+class Step:
+    """An MLP. If it is `beside` the attention, it reads the stream as that did, without the attention's output.
+
+    `size` counts its units, or the heads of an `Attention`.
+    """
+
+    layer: int
+    block: Block
+    size: int = 0
+    beside: bool = False
+
+    def run(self, tape: Tape, x: Value, past: Past, probe: Probe | None = None, last: int | None = None) -> Ran:
+        """`x` is the tail of the stream. Attention gives an output for the `last` of its tokens alone."""
+        tape.observers = [probe := probe or Probe()]
+        read = tape.apply(None, MarkOp(), x)  # a signal on this is the reader's alone
+        normed, output = self._wire(tape, read, past, last or x.shape[1])
+        tape.observers = ()
+        return Ran(read, normed, probe.inner, probe.total or output, output)
+
+    def _wire(self, tape: Tape, x: Value, past: Past, last: int) -> tuple[Value, Value]:
+        normed = tape.run("mlp_norm", self.block.mlp_norm, x)
+        return normed, self.block.feed_forward(tape, normed)
+
+
+@dataclass(frozen=True)
+class Attention(Step):
+    """`weight` is the output projection's, and `after` is the norm that follows it in some models."""
+
+    weight: Array = None
+    after: RMSNorm | LayerNorm | None = None
+
+    def normed(self, tape: Tape, x: Value) -> Value:
+        return tape.run("attention_norm", self.block.attention_norm, x)
+
+    def written(self, backend: Backend, inner: Array, head: int) -> Array:
+        """One head's part of `inner`, through its slice of the projection."""
+        width = inner.shape[-1] // self.size
+        own = slice(head * width, (head + 1) * width)
+        return backend.linear(inner[..., own], self.weight[:, own], None)
+
+    def finished(self, backend: Backend, total: Array) -> Array:
+        """What the stream gets when the projection gives `total`."""
+        return total if self.after is None else Tape(backend, Keep.NOTHING).run("", self.after, Value(total)).data
+
+    def passed_on(self, backend: Backend, total: Array, change: Array, holds_deviation: bool) -> Array:
+        """The derivative of `finished` at `total`, along `change`."""
+        if (norm := self.after) is None:
+            return change
+        center, scale = isinstance(norm, LayerNorm), backend.widen(norm.weight.data) + getattr(norm, "offset", 0.0)
+        ones = backend.xp.ones_like(scale)
+        _, inverse_std = backend.norm(total, ones, None, norm.eps, center)
+        # Without its scale, a norm's Jacobian is symmetric, so the reverse kernels carry a change forwards too.
+        if holds_deviation:
+            return scale * backend.norm_modified_backward(change, ones, inverse_std, center)
+        return scale * backend.norm_backward(change, total, ones, inverse_std, center)
+
+    def _wire(self, tape: Tape, x: Value, past: Past, last: int) -> tuple[Value, Value]:
+        normed, options = self.normed(tape, x), offered(padding_mask=past.padding)
+        return normed, self.block.attend(tape, past.before(tape, self.layer, normed), last=last, **options)
+
+
+def walk(
+    tape: Tape, steps: Sequence[Step], x: Value, output_of: Callable[[int, Value], Value], start: int = 0
+) -> Value:
+    """The stream after the last step, from `x` at step `start`. `output_of` gets a step's index and what it reads."""
+    read = x
+    for index in range(start, len(steps)):
+        read = last_tokens(tape, read, x.shape[1]) if steps[index].beside else x
+        output = output_of(index, read)
+        x = tape.apply(None, AddOp(), last_tokens(tape, x, output.shape[1]), output)
+    return x
