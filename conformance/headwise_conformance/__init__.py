@@ -7,13 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from headwise_conformance._case import Case, cases
-    from headwise_conformance._runner import Report, Result, run
+    from headwise_conformance._case import Case
+    from headwise_conformance._own_module import check_module
+    from headwise_conformance._reports import load_report
+    from headwise_conformance._results import Report, Result
+    from headwise_conformance._runner import run
+    from headwise_conformance._selection import cases
 
-__all__ = ["Case", "Report", "Result", "cases", "run"]
+__all__ = ["Case", "Report", "Result", "cases", "check_module", "load_report", "run"]
+
+_HOMES = {
+    "Case": "_case",
+    "Report": "_results",
+    "Result": "_results",
+    "cases": "_selection",
+    "check_module": "_own_module",
+    "load_report": "_reports",
+    "run": "_runner",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'_case' if name in ('Case', 'cases') else '_runner'}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

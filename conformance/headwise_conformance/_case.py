@@ -1,8 +1,9 @@
-"""The one list of cases, and the patterns that select from it."""
+"""A case, and the register of those that are written out in `_cases`."""
 
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
@@ -21,6 +22,8 @@ GROUPS = (
     "unmodified",
     "determinism",
     "extremes",
+    "sizes",
+    "calls",
 )
 ALL = ("float32", "float64", "float16", "bfloat16")
 WIDE = ("float32", "float64")
@@ -56,6 +59,7 @@ class Case:
 
 
 _registered: dict[str, Case] = {}
+_superseded: set[str] = set()
 
 
 def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Check], Check]:
@@ -72,10 +76,16 @@ def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Ch
     return register
 
 
+@contextmanager
+def superseded() -> Iterator[None]:
+    """The cases that the block adds are selected only by a pattern that matches no other."""
+    before = set(_registered)
+    yield
+    _superseded.update(_registered.keys() - before)
+
+
 def matches(pattern: str, name: str) -> bool:
     """Whether `pattern` is found in `name`. `*` stands for anything, and case and outer spaces do not matter."""
-    if OPT_IN in name and OPT_IN not in pattern.lower():
-        return False
     position = 0
     for part in pattern.strip().lower().split("*"):
         position = name.find(part, position)
@@ -85,19 +95,11 @@ def matches(pattern: str, name: str) -> bool:
     return True
 
 
-def cases(pattern: str | Sequence[str] = (), *, max_size: int | None = None) -> list[Case]:
-    """The cases that match the pattern, or any of several, and are no larger than `max_size`. By default, all."""
-    patterns = [pattern] if isinstance(pattern, str) else list(pattern) or [""]
-    return [
-        each
-        for each in _every_case()
-        if (max_size is None or each.size <= max_size) and any(matches(one, each.name) for one in patterns)
-    ]
-
-
 @cache
-def _every_case() -> list[Case]:
+def written() -> tuple[dict[str, Case], dict[str, Case]]:
+    """The current cases and the superseded ones, by name."""
     package = import_module("headwise_conformance._cases")
     for module in pkgutil.iter_modules(package.__path__):
         import_module(f"{package.__name__}.{module.name}")
-    return sorted(_registered.values(), key=lambda each: GROUPS.index(each.group))
+    current = {name: each for name, each in _registered.items() if name not in _superseded}
+    return current, {name: each for name, each in _registered.items() if name in _superseded}

@@ -1,32 +1,44 @@
 """A run as a terminal table, as JSON and as JUnit XML."""
 
+import json
 import math
 import shlex
-from dataclasses import asdict
-from itertools import groupby
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import click
 
-from headwise.services import print_table, printable
-from headwise_conformance._runner import STATUSES, Report, Result
+import headwise as hw
+from headwise.services import PathLike, print_table, printable
+from headwise_conformance._results import MOST_SHOWN, STATUSES, Report, Result, by_group, result_from, shown
 
 FORMAT_VERSION = 1
 
-_MOST_FAILURES = 20
 _WORDS = {"expected": "failed as expected", "stale": "stale"}
 
 
-def rerun_command(device: str, result: Result) -> str:
-    selection = [] if result.group == "expected_failures" else ["-k", result.name]
-    return shlex.join(["headwise", "conformance", device, *selection])
+def rerun_command(device: str, result: Result, selection: tuple[str, ...] = ()) -> str:
+    """`selection` is that of the run, which is repeated for a failure that needs many earlier cases."""
+    if result.group == "expected_failures":
+        options = []
+    elif result.alone is False and not result.after:
+        options = [*selection, "--until", result.name]
+    else:
+        options = [word for name in (*result.after, result.smallest or result.name) for word in ("-k", name)]
+    return shlex.join(["headwise", "conformance", device, *options])
+
+
+def _advice(device: str, result: Result, report: Report) -> list[str]:
+    lines = [f"it shrinks to {result.smallest}"] if result.smallest else []
+    if result.alone is False:
+        lines.append("the backend's results depend on earlier calls, or on chance, so the rerun has earlier cases")
+    return [*lines, f"rerun: {rerun_command(device, result, report.selection)}"]
 
 
 def _groups(report: Report) -> dict[str, Report]:
-    return {
-        group: Report(report.device, list(results)) for group, results in groupby(report.results, lambda r: r.group)
-    }
+    return {group: Report(report.device, results) for group, results in by_group(report.results).items()}
 
 
 def print_report(report: Report, device: str, verbose: bool) -> None:
@@ -36,12 +48,12 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
         print_table(("case", "status", "error", "tolerance", "seconds"), rows)
         click.echo()
     failures = report.failures
-    for result in failures if verbose else _spread(failures):
+    for result in failures if verbose else shown(failures):
         detail = result.trace.rstrip() if verbose and result.trace else result.message
-        lines = [*detail.splitlines(), f"rerun: {rerun_command(device, result)}"]
+        lines = [*detail.splitlines(), *_advice(device, result, report)]
         click.echo("\n  ".join(map(printable, [f"{result.status.upper()} {result.name}", *lines])) + "\n")
-    if not verbose and len(failures) > _MOST_FAILURES:
-        click.echo(f"{len(failures) - _MOST_FAILURES} more failures are shown by --verbose.\n")
+    if not verbose and len(failures) > MOST_SHOWN:
+        click.echo(f"{len(failures) - MOST_SHOWN} more failures are shown by --verbose.\n")
     print_table(
         ("group", *STATUSES, "error / tolerance"),
         ((name, *map(str, part.counts.values()), _nearest(part)) for name, part in _groups(report).items()),
@@ -49,15 +61,12 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
     if notes := [printable(f"{r.name}: {r.message}") for r in report.results if r.status == "passed" and r.message]:
         click.echo("\n".join(["", *notes]))
     counts = ", ".join(f"{count} {_WORDS.get(status, status)}" for status, count in report.counts.items() if count)
+    counts = ", ".join(filter(None, [counts, report.not_run and f"{report.not_run} not run"])) or "no results"
     seconds = sum(result.seconds for result in report.results)
-    click.echo(printable(f"\n{'OK' if report.ok else 'FAILED'} on {report.device}: {counts} ({seconds:.1f} s)", "\n"))
-
-
-def _spread(failures: list[Result]) -> list[Result]:
-    """The failures to show, taken from each group in turn."""
-    ranked = [(rank, r) for _, group in groupby(failures, lambda r: r.group) for rank, r in enumerate(group)]
-    shown = {result.name for _, result in sorted(ranked, key=lambda pair: pair[0])[:_MOST_FAILURES]}
-    return [result for result in failures if result.name in shown]
+    if "--seed" in report.selection:
+        counts += f", drawn with --seed {report.selection[report.selection.index('--seed') + 1]}"
+    verdict = "INTERRUPTED" if report.interrupted is not None else "OK" if report.ok else "FAILED"
+    click.echo(printable(f"\n{verdict} on {report.device}: {counts} ({seconds:.1f} s)", "\n"))
 
 
 def _figure(value: float | None) -> str:
@@ -72,19 +81,57 @@ def _nearest(report: Report) -> str:
 def as_json(report: Report, device: str) -> dict[str, Any]:
     def entry(result: Result) -> dict[str, Any]:
         error = None if result.error is None or math.isinf(result.error) else result.error  # JSON has no infinity
-        return asdict(result) | {"group": result.group, "error": error, "rerun": rerun_command(device, result)}
+        rerun = rerun_command(device, result, report.selection)
+        return asdict(result) | {"group": result.group, "error": error, "rerun": rerun}
 
     return {
         "format_version": FORMAT_VERSION,
         "device": report.device,
         "ok": report.ok,
         "counts": report.counts,
+        "selection": report.selection,
+        "not_run": report.not_run,
+        "interrupted": report.interrupted,
         "results": [entry(result) for result in report.results],
     }
 
 
+def load_report(path: PathLike) -> Report:
+    """Open what `headwise conformance --json` printed."""
+    try:
+        document = json.loads(Path(path).expanduser().read_bytes())
+        version = document["format_version"]
+        if version == FORMAT_VERSION:
+            return _report_from(document)
+    except OSError as error:
+        kind = hw.MissingFileError if isinstance(error, FileNotFoundError) else hw.FileError
+        raise kind(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise hw.FormatError(f"{path} is not the JSON report of a conformance run: {cause}") from error
+    raise hw.FormatError(f"{path} has format version {version!r}, and this headwise reads version {FORMAT_VERSION}")
+
+
+def _report_from(document: dict[str, Any]) -> Report:
+    results = [result_from(entry) for entry in document["results"]]
+    if not all(isinstance(result.name, str) and result.status in STATUSES for result in results):
+        raise ValueError("a result has no name or no known status")
+    results = [replace(r, error=math.inf) if r.error is None and r.tolerance is not None else r for r in results]
+    running = document.get("interrupted")
+    extra = (
+        tuple(document.get("selection", ())),
+        document.get("not_run", 0),
+        running if running is None else (*running,),
+    )
+    return Report(document["device"], results, *extra)
+
+
 def as_junit(report: Report, device: str) -> bytes:
     """Unsupported cases and expected failures are both `skipped`, told apart by `type`."""
+    if report.interrupted is not None:  # as failures, so that no reader takes the run for a whole one
+        names = report.interrupted or ("run/between_cases",)
+        stopped = [Result(name, "failed", "the run was interrupted here") for name in names]
+        report = replace(report, results=[*report.results, *stopped])
 
     def totals(part: Report) -> dict[str, str]:
         return {
@@ -99,13 +146,13 @@ def as_junit(report: Report, device: str) -> bytes:
     for group, part in _groups(report).items():
         suite = ElementTree.SubElement(root, "testsuite", totals(part), name=group)
         for result in part.results:
-            names = {"classname": printable(f"{report.device}.{group}"), "name": printable(result.name)}
-            entry = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
+            labels = {"classname": printable(f"{report.device}.{group}"), "name": printable(result.name)}
+            entry = ElementTree.SubElement(suite, "testcase", labels, time=f"{result.seconds:.3f}")
             if result.status != "passed":
                 tag = "failure" if result.status in ("failed", "stale") else "skipped"
                 verdict = ElementTree.SubElement(entry, tag, type=result.status, message=printable(result.message))
                 if tag == "failure":
-                    text = f"{result.trace or result.message}\nrerun: {rerun_command(device, result)}"
+                    text = "\n".join([result.trace or result.message, *_advice(device, result, report)])
                     verdict.text = printable(text, "\n")
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

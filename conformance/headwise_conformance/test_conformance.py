@@ -3,16 +3,17 @@
 import pytest
 
 import headwise as hw
-from headwise_conformance._case import Case, cases
+from headwise_conformance._case import Case
 from headwise_conformance._reports import rerun_command
-from headwise_conformance._runner import run_case, unmatched_expectations
+from headwise_conformance._selection import cases
+from headwise_conformance._verdicts import Declared, run_case
 
 
 @pytest.fixture(scope="module")
 def headwise_backend(request: pytest.FixtureRequest) -> hw.Backend:
     try:
         backend = hw.get_backend(request.config.getoption("--headwise-device", None))
-        unmatched_expectations(backend)
+        Declared.by(backend)
     except hw.HeadwiseError as error:
         pytest.exit(str(error), returncode=2)
     return backend
@@ -31,5 +32,5 @@ def test_case(headwise_backend: hw.Backend, case: Case) -> None:
 
 
 def test_expectations_name_cases(headwise_backend: hw.Backend) -> None:
-    if stale := unmatched_expectations(headwise_backend):
+    if stale := Declared.by(headwise_backend).unmatched():
         pytest.fail("\n".join(f"{result.name}: {result.message}" for result in stale), pytrace=False)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-import headwise as hw
-from headwise.backend import AttentionCall, AttentionSignals, Visibility
+from headwise.backend import AttentionCall, Visibility
+from headwise_conformance import _runs
 from headwise_conformance._case import case
-from headwise_conformance._checks import LENGTHS, against_reference, contract, finite_differences
+from headwise_conformance._checks import against_reference, contract, finite_differences
 from headwise_conformance._subjects import Arrays, Hosts, Kernel, Run
 from headwise_conformance._trial import Host, Side, Trial
 
@@ -77,29 +77,10 @@ class AttentionKernel(Kernel):
         return {name: trial.normal(*shape) for name, shape in self._shapes.items()}
 
     def _passes(self, side: Side, a: Arrays) -> Run:
-        backend, call, want_bias = side.backend, self.call(side, a), "bias" in a
-        out, saved = backend.attention(call, True)
-
-        def named(signals: AttentionSignals) -> Arrays:
-            return dict(zip(a, signals, strict=False))
-
-        def backward(grads: Arrays) -> Arrays:
-            return named(backend.attention_backward(grads["output"], call, out, saved, want_bias))
-
-        def relevance(signals: Arrays, config: hw.LRPConfig) -> Arrays:
-            if config.attention == "cplrp":  # it has no kernel of its own
-                return {}
-            return named(backend.attention_relevance(signals["output"], call, out, saved, config.epsilon, want_bias))
-
-        def modified(grads: Arrays, config: hw.LRPConfig) -> Arrays:
-            if config.attention == "cplrp":
-                return {"v": backend.attention_value_backward(grads["output"], call, out, saved)}
-            return backward(grads)
-
-        return Run({"output": out}, backward, relevance, modified)
+        return _runs.attention(side, self.call(side, a), "bias" in a)
 
 
-def _other_entries(kernel: AttentionKernel) -> None:
+def other_entries(kernel: AttentionKernel) -> None:
     @case(f"forward/{kernel.name}/unsaved_and_weights", size=kernel.size)
     def _(trial: Trial) -> None:
         hosts, reference = kernel.draw(trial), trial.reference
@@ -125,39 +106,12 @@ for _seen in ("full", "causal", "window", "masked", "padded", "biased"):
     finite_differences(_small)
     if _seen != "window":
         contract(_small)
-    for _length in (1, *(length for length in LENGTHS if length < 100)):
-        against_reference(AttentionKernel(_seen, _length, _length))
-    _two_tiles = AttentionKernel(_seen, 129, 129, batch=1)
-    against_reference(_two_tiles)
-    _other_entries(_two_tiles)
-    _other_entries(AttentionKernel(_seen, 3, 9))
-    for _queries, _keys in ((1, 9), (1, 65), (3, 9), (9, 130)):
+    for _queries, _keys in ((1, 1), (9, 9), (1, 9), (3, 9)):
         against_reference(AttentionKernel(_seen, _queries, _keys))
+    other_entries(AttentionKernel(_seen, 3, 9))
 for _seen in ("full", "causal", "window"):
     against_reference(AttentionKernel(_seen, 9, 4))
-    against_reference(AttentionKernel(_seen, 140, 7, batch=1))
-
-# The reference is quadratic, so long cases have few heads.
-_LONG: dict[str, tuple[int, ...]] = {
-    "causal": (511, 512, 513, 1023, 1025),
-    "full": (513, 1024),
-    "window": (600,),
-    "wide_window": (1025,),
-    "padded": (513,),
-    "biased": (1025,),
-}
-for _seen, _lengths in _LONG.items():
-    for _length in _lengths:
-        against_reference(AttentionKernel(_seen, _length, _length, batch=1, heads=(2, 1) if _length < 1000 else (1, 1)))
-for _length in (length for length in LENGTHS if length > 100):
-    against_reference(AttentionKernel("causal", 1, _length))
-for _seen in ("causal", "window", "masked", "padded"):
-    against_reference(AttentionKernel(_seen, 17, 1025, batch=1))
-
-# Fast kernels are specialised by width and by how many heads share keys.
-for _widths in ((1, 1), (3, 5), (16, 16), (32, 32), (64, 64), (80, 48), (128, 128), (192, 128), (256, 256)):
+for _widths in ((1, 1), (3, 5)):
     for _queries in (1, 33):
         _label = "width_{}_{}".format(*_widths)
         against_reference(AttentionKernel("causal", _queries, 33, batch=1, heads=(2, 1), widths=_widths, label=_label))
-for _heads in ((1, 1), (3, 3), (5, 1), (12, 3)):
-    against_reference(AttentionKernel("causal", 9, 9, batch=3, heads=_heads, label="heads_{}_{}".format(*_heads)))

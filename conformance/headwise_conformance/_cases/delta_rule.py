@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise.backend import DeltaRuleCall
+from headwise_conformance import _runs
 from headwise_conformance._case import ALL, NARROW, WIDE, case
 from headwise_conformance._checks import against_oracle, against_reference, conserves, contract, finite_differences
 from headwise_conformance._oracle.delta_rule import DeltaRule, Shares
 from headwise_conformance._oracle.rules import Rule
-from headwise_conformance._subjects import Arrays, Function, Hosts, Kernel, Run, on_host
-from headwise_conformance._trial import Side, Trial
+from headwise_conformance._subjects import Arrays, Function, Hosts, Kernel, on_host
+from headwise_conformance._trial import Trial
 
 Change = Callable[[Trial, Hosts], None]
 
-_OPERANDS = ("q", "k", "v", "log_alpha", "beta", "initial_state")
+_OPERANDS = _runs.DELTA_OPERANDS
 _STATES = ("initial_state", "final_state")
 _ORDERS = {"decay_first": True, "decay_last": False}
 _SMALL = (2, 3, 5, 4)  # N, H, Dk, Dv
@@ -56,20 +56,9 @@ def _function(name: str, length: int, change: Change | None = None, **options: A
     )
 
 
-def _start_kernel(decay_first: bool, side: Side, arrays: Arrays) -> Run:
-    backend, (q, k, v, log_alpha, beta, state) = side.backend, (arrays[name] for name in _OPERANDS)
-    call = DeltaRuleCall(q, k, v, log_alpha, beta, state, 0.7, decay_first)
-    output, final_state, saved = backend.delta_rule(call, True)
-
-    def reverse(hold_gates: bool, grads: Arrays, config: hw.LRPConfig | None = None) -> Arrays:
-        signals = backend.delta_rule_backward(grads["output"], grads["final_state"], call, saved, hold_gates)
-        return {name: signal for name, signal in zip(_OPERANDS, signals, strict=True) if signal is not None}
-
-    return Run({"output": output, "final_state": final_state}, partial(reverse, False), None, partial(reverse, True))
-
-
-def _kernel(order: str, length: int, sizes: tuple[int, ...] = (1, 2, 5, 4)) -> Kernel:
-    name, start = f"delta_rule.{order}.{length}.{'x'.join(map(str, sizes))}", partial(_start_kernel, _ORDERS[order])
+def kernel(order: str, length: int, sizes: tuple[int, ...] = (1, 2, 5, 4)) -> Kernel:
+    name = f"delta_rule.{order}.{length}.{'x'.join(map(str, sizes))}"
+    start = partial(_runs.delta_rule, scale=0.7, decay_first=_ORDERS[order])
     return Kernel(name, partial(_draw, length, sizes, None), start, max(length, *sizes), wide=_STATES)
 
 
@@ -106,17 +95,9 @@ for _order, _first in _ORDERS.items():
 contract(_function("contract", 37))
 contract(_function("contract.1", 1), WIDE)
 
-# Both sides of every likely chunk size, and the widths of real models
-
 for _order in _ORDERS:
-    for _length in (1, 2, 7, 8, 9, 31, 33, 63, 64, 65):
-        against_reference(_kernel(_order, _length), ALL if _length in (1, 65) else ("float32",))
-    against_reference(_kernel(_order, 1, (2, 3, 128, 128)))
-    against_reference(_kernel(_order, 67, (1, 2, 128, 96)), WIDE)
-for _order, _length in zip([*_ORDERS] * 3, (511, 512, 513, 1025, 1024, 1023), strict=True):
-    against_reference(_kernel(_order, _length), ("float32",), relevance=_length in (513, 1025))
-against_reference(_kernel("decay_last", 257), ("float64", "bfloat16"))
-against_reference(_kernel("decay_first", 34, (1, 3, 160, 136)), ("float32",))
+    for _length in (1, 2, 7, 8, 9):
+        against_reference(kernel(_order, _length), ALL if _length == 1 else ("float32",))
 
 
 # The ends of the gates' ranges

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from headwise.backend import Array, AttentionCall, Backend, ReferenceBackend, Visibility
+from headwise_conformance import _runs
 from headwise_conformance._case import NARROW, WIDE, case
-from headwise_conformance._checks import LENGTHS, against_oracle, against_reference, contract, finite_differences
+from headwise_conformance._checks import against_oracle, against_reference, contract, finite_differences
 from headwise_conformance._oracle import pointwise, rules
 from headwise_conformance._subjects import Arrays, Hosts, Kernel, Run
 from headwise_conformance._trial import Side, Trial
@@ -20,22 +21,7 @@ def linear(name: str, shape: tuple[int, ...], out_features: int, bias: bool = Tr
         hosts = {"x": trial.normal(*shape), "weight": trial.normal(out_features, shape[-1], scale=shape[-1] ** -0.5)}
         return hosts | ({"bias": trial.normal(out_features)} if bias else {})
 
-    def start(side: Side, a: Arrays) -> Run:
-        backend = side.backend
-
-        def backward(grads: Arrays) -> Arrays:
-            grad = grads["output"]
-            found = {"x": backend.linear_backward(grad, a["weight"])}
-            found["weight"] = backend.linear_weight_backward(grad, a["x"])
-            return found | ({"bias": backend.sum_to(grad, (out_features,))} if bias else {})
-
-        return Run(
-            {"output": backend.linear(a["x"], a["weight"], a.get("bias"))},
-            backward,
-            modified_gradient=lambda grads, _: {"x": backend.linear_backward(grads["output"], a["weight"])},
-        )
-
-    return Kernel(f"linear.{name}", draw, start, max(*shape, out_features))
+    return Kernel(f"linear.{name}", draw, _runs.linear, max(*shape, out_features))
 
 
 def norm(name: str, shape: tuple[int, ...], center: bool, wide_weight: bool = False) -> Kernel:
@@ -43,21 +29,7 @@ def norm(name: str, shape: tuple[int, ...], center: bool, wide_weight: bool = Fa
         hosts = {"x": trial.rounded(0.5 + trial.normal(*shape)), "weight": trial.uniform(shape[-1], low=0.5, high=1.5)}
         return hosts | ({"bias": trial.normal(shape[-1])} if center else {})
 
-    def start(side: Side, a: Arrays) -> Run:
-        backend, x, weight = side.backend, a["x"], a["weight"]
-        output, inverse_std = backend.norm(x, weight, a.get("bias"), _EPS, center)
-
-        def backward(grads: Arrays) -> Arrays:
-            return {
-                "x": backend.norm_backward(grads["output"], x, weight, inverse_std, center),
-                "weight": backend.norm_weight_backward(grads["output"], x, inverse_std, center),
-            }
-
-        def modified(grads: Arrays, _: object) -> Arrays:
-            return {"x": backend.norm_modified_backward(grads["output"], weight, inverse_std, center)}
-
-        return Run({"output": output, "inverse_std": inverse_std}, backward, modified_gradient=modified)
-
+    start = partial(_runs.norm, eps=_EPS, center=center)
     wide = ("inverse_std", "weight") if wide_weight else ("inverse_std",)
     return Kernel(f"{'layer' if center else 'rms'}_norm.{name}", draw, start, max(shape), wide=wide)
 
@@ -67,12 +39,8 @@ def rope(name: str, shape: tuple[int, ...], layout: str, pairs: int, per_sample:
     angles = positions[..., None] * 10000.0 ** (-np.arange(pairs) / pairs)
 
     def start(side: Side, a: Arrays) -> Run:
-        turn = (side.put(np.cos(angles), side.wide), side.put(np.sin(angles), side.wide), layout == "interleaved")
-
-        def backward(grads: Arrays, _: object = None) -> Arrays:
-            return {"x": side.backend.rope_backward(grads["output"], *turn)}
-
-        return Run({"output": side.backend.rope(a["x"], *turn)}, backward, modified_gradient=backward)
+        cos, sin = (side.put(f(angles), side.wide) for f in (np.cos, np.sin))
+        return _runs.rope(side, a["x"], cos, sin, layout == "interleaved")
 
     return Kernel(f"rope.{layout}.{name}", lambda trial: {"x": trial.normal(*shape)}, start, max(shape))
 
@@ -81,18 +49,7 @@ def activation(kind: str, shape: tuple[int, ...], gated: bool, name: str = "") -
     def draw(trial: Trial) -> Hosts:
         return {"x": trial.normal(*shape, scale=2)} | ({"up": trial.normal(*shape)} if gated else {})
 
-    def start(side: Side, a: Arrays) -> Run:
-        backend, x = side.backend, a["x"]
-
-        def backward(modified: bool, grads: Arrays, _: object = None) -> Arrays:
-            if not gated:
-                return {"x": backend.activation_backward(grads["output"], x, kind, modified)}
-            d_gate, d_up = backend.gated_activation_backward(grads["output"], x, a["up"], kind, modified)
-            return {"x": d_gate, "up": d_up}
-
-        output = backend.gated_activation(x, a["up"], kind) if gated else backend.activation(x, kind)
-        return Run({"output": output}, partial(backward, False), modified_gradient=partial(backward, True))
-
+    start = partial(_runs.activation, kind=kind)
     return Kernel(f"{'gated_' if gated else ''}activation.{kind}{name}", draw, start, max(shape))
 
 
@@ -192,20 +149,3 @@ for _kind in pointwise.ACTIVATIONS:
     _activation_cases(_kind)
 contract(activation("gelu", (2, 3, 7), False))
 contract(activation("silu", (2, 3, 7), True))
-
-# The shapes of a real model, at which a backend may change to another kernel.
-against_reference(activation("silu", (1, 352, 1536), True, ".model_size"), ("float32",))
-against_reference(rope("model_size", (2, 2, 200, 64), "half", 32, per_sample=True), ("float32",))
-against_reference(linear("model_size", (2, 203, 576), 480), ("float32",))
-against_reference(norm("model_size", (2, 230, 576), False), ("float32",))
-
-for _index, _length in enumerate(LENGTHS):
-    _odd = bool(_index % 2)
-    against_reference(linear(f"tokens_{_length}", (1, _length, 5), 3))
-    against_reference(linear(f"width_{_length}", (3, _length), min(_length, 70), bias=False))
-    against_reference(norm(f"width_{_length}", (3, _length), False))
-    against_reference(norm(f"width_{_length}", (3, _length), True))
-    against_reference(norm(f"tokens_{_length}", (_length, 6), _odd))
-    against_reference(rope(f"tokens_{_length}", (1, 2, _length, 4), "interleaved" if _odd else "half", 2))
-    against_reference(activation("silu", (3, _length), True, f".{_length}"))
-    against_reference(activation("gelu", (3, _length), False, f".{_length}"))

@@ -1,0 +1,210 @@
+"""A row of a table against the reference, in every pass: called once, called again after a change, and in threads."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import zip_longest
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import headwise as hw
+from headwise.backend import Array
+from headwise.checks import scale_of
+from headwise_conformance._case import NARROW
+from headwise_conformance._subjects import Arrays, Hosts
+from headwise_conformance._tables.table import Table, Values
+from headwise_conformance._trial import Host, Side, Trial
+
+_EPSILON = 1e-2  # among millions of scores one may round to 0, so the rule must be smooth there
+_FEW = 8  # so few numbers may all be near zero by chance
+_STEPS = 1000
+_THREADS, _ROUNDS = 3, 2
+
+
+class _Found(NamedTuple):
+    """`dtypes` has those that the contract fixes."""
+
+    label: str
+    pass_name: str
+    arrays: Arrays
+    dtypes: dict[str, str]
+
+
+def _laid_out(side: Side, host: Host, dtype: str | None, layout: str) -> Array:
+    """As models hand them over: heads split off a projection, a cache's live rows, or a part of a fused projection."""
+    if layout == "packed" or host.ndim < 2:
+        return side.put(host, dtype)
+    if layout in ("split", "transposed"):
+        axes = list(range(host.ndim))
+        first = 1 if layout == "split" and host.ndim > 2 else host.ndim - 2
+        first = min(first, host.ndim - 2)
+        axes[first], axes[first + 1] = first + 1, first
+        return side.backend.xp.permute_dims(side.put(host.transpose(axes), dtype), tuple(axes))
+    rows, width = host.shape[-2:]
+    spare = [(0, 0)] * (host.ndim - 2) + ([(0, 3), (0, 0)] if layout == "cached" else [(0, 0), (8, 8)])
+    buffer = side.put(np.pad(host, spare, constant_values=np.nan if host.dtype.kind == "f" else 1), dtype)
+    return buffer[..., :rows, :] if layout == "cached" else buffer[..., 8 : 8 + width]
+
+
+class _Call:
+    """A row with its inputs. `placed` has each array that the backend was given, with what it held."""
+
+    def __init__(self, table: Table, row: Values, trial: Trial, when: str = "", epsilon: float = _EPSILON) -> None:
+        self.table, self.row, self.trial, self.when, self.epsilon = table, row, trial, when, epsilon
+        self.hosts, self.rng = table.draw(row, trial), trial.rng.spawn(1)[0]
+        self.noise: Hosts = {}
+        self.placed: dict[str, tuple[Array, Host]] = {}
+
+    def passes(self, side: Side) -> Iterator[_Found]:
+        table, row, wide = self.table, self.row, self.table.wide(self.row)
+
+        def dtypes(names: Iterable[str]) -> dict[str, str]:
+            return {name: side.wide if name in wide else side.dtype for name in names}
+
+        def put(role: str, hosts: Hosts, all_wide: bool = False) -> Arrays:
+            kinds = dict.fromkeys(hosts, side.wide) if all_wide else dtypes(hosts)
+            return {name: self._put(side, f"{role} {name}", host, kinds[name]) for name, host in hosts.items()}
+
+        def back(label: str, pass_name: str, signals: Arrays, dtype: str) -> _Found:
+            dtype = side.wide if table.name == "delta_rule" else dtype
+            return _Found(label, pass_name, signals, dict.fromkeys(signals, dtype))
+
+        arrays = put("the input", self.hosts)
+        with side.backend.decoding(_STEPS) if table.is_step(row) else nullcontext():
+            inferred = table.infer(row, side, arrays)
+        yield _Found("in inference,", "forward", inferred, dtypes(inferred))
+        run = table.start(row, side, arrays)
+        yield _Found("", "forward", run.outputs, dtypes(run.outputs))
+        if run.modified_gradient is None:
+            return
+        self.noise = noise = self.noise or {
+            name: self.trial.rounded(self.rng.standard_normal(tuple(output.shape), np.float32))
+            for name, output in run.outputs.items()
+        }
+        yield back("gradient of", "backward", run.backward(put("the gradient given for", noise)), side.dtype)
+        signals = put("the signal given for", noise, True)
+        for rule in ("cplrp", "attnlrp") if run.relevance and self.trial.dtype in NARROW else ("cplrp",):
+            found = run.modified_gradient(signals, hw.LRPConfig(attention=rule))
+            yield back("gradient form of the relevance of", "backward", found, side.wide)
+        if run.relevance:
+            seeded = {name: self.trial.rounded(side.get(run.outputs[name]) * noise[name], side.wide) for name in noise}
+            found = run.relevance(put("the relevance given for", seeded, True), hw.LRPConfig(epsilon=self.epsilon))
+            yield back("relevance of", "relevance", found, side.wide)
+
+    def judge(self, results: Iterable[_Found], truths: Iterable[_Found] | None = None) -> None:
+        trial, floor = self.trial, self.table.least_tolerance(self.row)
+        for found, truth in zip(results, truths or self.passes(trial.reference), strict=True):
+            for name, expected in truth.arrays.items():
+                what, array = f"{self.when} {found.label} {name}".strip().replace("  ", " "), found.arrays.get(name)
+                trial.require(array is not None, f"{what} is missing")
+                trial.has(what, array, expected.shape, found.dtypes[name])
+                few = expected.size < _FEW or not expected.any()
+                least = max(1, *map(scale_of, truth.arrays.values())) if few and name != "inverse_std" else 0.0
+                trial.close(what, array, expected, found.pass_name, least_scale=least, least_tolerance=floor)
+        for what, (array, host) in self.placed.items():
+            if not np.array_equal(trial.backend.to_numpy(array), host):
+                trial.equal(f"{self.when} after the passes, {what}".strip(), array, host)
+
+    def _put(self, side: Side, key: str, host: Host, dtype: str) -> Array:
+        if side is not self.trial:
+            return host
+        array = _laid_out(side, host, dtype if host.dtype.kind == "f" else None, self.row["layout"])
+        if key in self.placed:
+            fresh, (array, before) = array, self.placed[key]
+            if before is not host:
+                array[...] = fresh
+        self.placed[key] = array, host
+        return array
+
+
+def once(table: Table, row: Values, trial: Trial) -> None:
+    call = _Call(table, row, trial)
+    call.judge(call.passes(trial))
+
+
+def in_place(table: Table, row: Values, trial: Trial) -> None:
+    """The same arrays with other contents, as after a step of training; then new arrays at their addresses."""
+    call = _Call(table, row, trial)
+    call.judge(call.passes(trial))
+    if trial.backend.mutable:
+        call.when, other = "after a small change in place,", table.draw(row, trial)
+        for name, host in call.hosts.items():  # which a checksum of its ends, or of a sample, would miss
+            changed, middle = host.copy(), slice(host.size // 2, host.size // 2 + min(host.size // 4 + 1, 32))
+            changed.flat[middle] = other[name].flat[middle]
+            call.hosts[name] = changed
+        call.judge(call.passes(trial))
+        call.when, call.hosts, call.noise = "after a change in place,", other, {}
+        call.judge(call.passes(trial))
+    call.placed.clear()
+    call = _Call(table, row, trial, "with new arrays in place of freed ones,")
+    call.judge(call.passes(trial))
+
+
+def varied(table: Table, row: Values, trial: Trial) -> None:
+    """Calls that differ in one option or one size. They take turns at each pass, and are judged when all are done."""
+    calls = [_Call(table, row, trial)]
+    for name, values in table.dimensions.items():
+        others = [row | {name: value} for value in values if value != row[name]]
+        others = [each for each in others if table.allows(each) and table.cost(each) <= 2 * table.cost(row)]
+        if row[name] != values[0]:  # another window, say, and not only none
+            others = others[1:] + others[:1]
+        if others and (name in table.options or name in ("tokens", "queries", "keys")):
+            calls.append(_Call(table, others[0], trial, f"in a later call with {name} {others[0][name]},"))
+    calls.append(_Call(table, row, trial, "in the first call again, with epsilon 0.5,", 0.5))
+    turns = list(zip_longest(*(call.passes(trial) for call in calls)))
+    for call, results in zip(calls, zip(*turns, strict=True), strict=True):
+        call.judge(filter(None, results))
+
+
+def threads(table: Table, row: Values, trial: Trial) -> None:
+    """Each thread has its own inputs, of the same shapes."""
+    calls = [_Call(table, row, trial, f"in one of {_THREADS} threads,") for _ in range(_THREADS)]
+    truths = [list(call.passes(trial.reference)) for call in calls]
+    barrier, tracer = threading.Barrier(_THREADS), _taking_turns(trial.backend)
+
+    def work(call: _Call) -> list[list[_Found]]:
+        rounds = []
+        sys.settrace(tracer)
+        try:
+            with trial.backend.guard():
+                for _ in range(_ROUNDS):
+                    call.placed.clear()
+                    rounds.append([found for found in call.passes(trial) if barrier.wait() >= 0])
+            trial.backend.synchronize()
+        except BaseException:
+            barrier.abort()
+            raise
+        return rounds
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        futures = [pool.submit(work, call) for call in calls]
+    for future in sorted(futures, key=lambda each: isinstance(each.exception(), threading.BrokenBarrierError)):
+        future.result()
+    for call, future, truth in zip(calls, futures, truths, strict=True):
+        for results in future.result():
+            call.judge(results, truth)
+
+
+def _taking_turns(backend: hw.Backend) -> Callable[[FrameType, str, Any], Any]:
+    """A trace function that lets other threads run at each line of the backend's own code.
+
+    A race then shows in every run, even on one core. A line that loops gives way on its first few rounds only.
+    """
+    packages = {base.__module__.partition(".")[0] for base in type(backend).__mro__} - {"headwise", "abc", "builtins"}
+    visits: dict[tuple[object, ...], int] = {}
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in packages:
+            return None
+        place = (threading.get_ident(), frame.f_code, frame.f_lineno)
+        visits[place] = visits.get(place, 0) + 1
+        if event == "line" and visits[place] <= 4 * _ROUNDS:
+            time.sleep(1e-4)
+        return trace
+
+    return trace

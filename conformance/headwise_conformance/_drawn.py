@@ -1,0 +1,112 @@
+"""The cases that are drawn from the tables. A name spells its whole row, so any row can be run by name."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from random import Random
+
+from headwise_conformance._case import ALL, Case
+from headwise_conformance._checks import rows
+from headwise_conformance._covering import each_pair, each_value
+from headwise_conformance._tables import TABLES
+from headwise_conformance._tables.table import Table, Values
+
+LIMIT = 200.0  # the cost past which two values do not meet in the fixed set
+_FURTHER_LIMIT = 4 * LIMIT
+_CALLS_LIMIT = 25.0  # these checks make a row's calls many times
+_MOST_SHRINKS = 150
+
+_CHECKS = {
+    "sizes": rows.once,
+    "calls/in_place": rows.in_place,
+    "calls/varied": rows.varied,
+    "calls/threads": rows.threads,
+}
+
+
+def row_case(table: Table, row: Values, dtype: str, check: str = "sizes") -> Case:
+    name = f"{check}/kernel.{table.name}/{table.spell(row)}/{dtype}"
+    return Case(name, table.size(row), partial(_CHECKS[check], table, row))
+
+
+def _parts(name: str) -> tuple[Table, Values, str, str] | None:
+    check, _, rest = name.partition("/kernel.")
+    if check not in _CHECKS or rest.count("/") != 2:
+        return None
+    kernel, text, dtype = rest.split("/")
+    row = TABLES[kernel].read(text) if kernel in TABLES and dtype in ALL else None
+    return None if row is None else (TABLES[kernel], row, dtype, check)
+
+
+def by_name(name: str) -> Case | None:
+    parts = _parts(name)
+    return parts and row_case(*parts)
+
+
+def covering(seed: int = 0) -> Iterator[Case]:
+    """Pairs meet in float32 and in each 16-bit dtype, where backends have their fast paths. Seed 0 is the fixed set."""
+    for table in TABLES.values():
+        limit = _FURTHER_LIMIT if seed else LIMIT
+        for row in _moved(table, each_pair(table, seed, limit), seed):
+            yield from (row_case(table, row, dtype) for dtype in ALL if dtype != "float64")
+        for row in _moved(table, each_value(table, seed, limit), seed):
+            yield row_case(table, row, "float64")
+        for index, check in enumerate(check for check in _CHECKS if check != "sizes"):
+            for row in _moved(table, each_value(table, seed + index, _CALLS_LIMIT), seed):
+                yield from (row_case(table, row, dtype, check) for dtype in ("float32", "float16"))
+
+
+def further(seed: int, endless: bool) -> Iterator[list[Case]]:
+    """Other covering sets, each shuffled so that a short run reaches every kernel."""
+    for each in count(seed + 1) if endless else (seed + 1,):
+        chance = Random(each).random
+        yield sorted({case.name: case for case in covering(each)}.values(), key=lambda _: chance())
+
+
+def _moved(table: Table, drawn: Sequence[Values], seed: int) -> Iterator[Values]:
+    """Outside the fixed set, some rows also come with one size moved off the table's values."""
+    chance = Random(seed).random
+    for row in drawn:
+        yield row
+        name = table.sizes[int(chance() * len(table.sizes))]
+        if seed and isinstance(row[name], int) and row[name] > 4:
+            other = row | {name: round(row[name] * (0.6 + 0.6 * chance()))}
+            if table.allows(other):
+                yield other
+
+
+def shrunk(name: str, fails: Callable[[Case], bool]) -> str:
+    """The name of a case that fails as `name` does, in which no one value can be plainer or smaller."""
+    if (parts := _parts(name)) is None:
+        return name
+    table, row, dtype, check = parts
+    verdicts: dict[str, bool] = {}
+
+    def take(dimension: str, value: object) -> bool:
+        other = row | {dimension: value}
+        if not table.allows(other) or table.cost(other) > 2 * table.cost(row):
+            return False
+        case = row_case(table, other, dtype, check)
+        if case.name not in verdicts:
+            verdicts[case.name] = len(verdicts) < _MOST_SHRINKS and fails(case)
+        if verdicts[case.name]:
+            row[dimension] = value
+        return verdicts[case.name]
+
+    before = None
+    while row != before:
+        before = dict(row)
+        for dimension, plain in table.plainest.items():
+            if row[dimension] != plain:
+                take(dimension, plain)
+        if row != before:
+            continue
+        for dimension in table.sizes:
+            if isinstance(row[dimension], int) and row[dimension] != table.plainest[dimension]:
+                listed = sorted(v for v in table.dimensions[dimension] if isinstance(v, int) and 0 < v < row[dimension])
+                any(take(dimension, value) for value in listed)
+                passing = max((value for value in listed if value < row[dimension]), default=row[dimension])
+                while row[dimension] - passing > 1:
+                    if not take(dimension, middle := (passing + row[dimension]) // 2):
+                        passing = middle
+    return row_case(table, row, dtype, check).name

@@ -1,0 +1,95 @@
+"""The verdicts of a run, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+STATUSES = ("passed", "failed", "unsupported", "expected", "stale")
+MOST_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one case.
+
+    Attributes:
+        status: "passed"; "failed"; "unsupported", in a dtype that the backend does not declare; "expected", for a
+            failure that it declares; or "stale", for a declared failure that does not happen.
+        error, tolerance, index: of the comparison that failed, or else of the one that came nearest to failing.
+        trace: the traceback, if the backend raised.
+        smallest: the name of the case that a failure was shrunk to.
+        alone: whether a failure shows in a new process that runs nothing else; None if that was not tried.
+        after: if not, a few earlier cases that bring it back, where such were found.
+    """
+
+    name: str
+    status: str
+    message: str = ""
+    seconds: float = 0.0
+    error: float | None = None
+    tolerance: float | None = None
+    index: tuple[int, ...] | None = None
+    trace: str = ""
+    smallest: str = ""
+    alone: bool | None = None
+    after: tuple[str, ...] = ()
+
+    @property
+    def group(self) -> str:
+        return self.name.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class Report:
+    """The results of one run, in order.
+
+    Attributes:
+        selection: the options of the command that select the same cases.
+        not_run: how many selected cases have no result, since the run stopped early.
+        interrupted: the cases that were under way when the run was interrupted; None if it was not.
+    """
+
+    device: str
+    results: Sequence[Result]
+    selection: tuple[str, ...] = ()
+    not_run: int = 0
+    interrupted: tuple[str, ...] | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {status: sum(result.status == status for result in self.results) for status in STATUSES}
+
+    @property
+    def failures(self) -> list[Result]:
+        """The results that are failed or stale."""
+        return [result for result in self.results if result.status in ("failed", "stale")]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures and self.interrupted is None
+
+    def __str__(self) -> str:
+        """The counts, and a line for each failure."""
+        counts = ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)
+        return "\n".join([f"{counts} on {self.device}", *(f"{r.name}: {r.message}" for r in self.failures)])
+
+
+def result_from(entry: Mapping[str, Any]) -> Result:
+    """From JSON, which has lists for tuples."""
+    known = {field.name: entry[field.name] for field in fields(Result) if field.name in entry}
+    values: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
+    return Result(**values)
+
+
+def by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.group, []).append(result)
+    return groups
+
+
+def shown(failures: Sequence[Result]) -> list[Result]:
+    """The failures to show: those that were shrunk, and then some from each group in turn."""
+    ranked = [(-1 if r.smallest else rank, r) for group in by_group(failures).values() for rank, r in enumerate(group)]
+    names = {result.name for _, result in sorted(ranked, key=lambda pair: pair[0])[:MOST_SHOWN]}
+    return [result for result in failures if result.name in names]

@@ -1,0 +1,126 @@
+"""Which cases a run has."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+
+import headwise as hw
+from headwise.checks import positive_number, whole_number
+from headwise_conformance import _drawn
+from headwise_conformance._case import GROUPS, OPT_IN, Case, matches, written
+from headwise_conformance._quick import QUICK
+
+Patterns = str | Sequence[str]
+
+
+def cases(
+    pattern: Patterns = (), *, max_size: int | None = None, exclude: Patterns = (), quick: bool = False
+) -> list[Case]:
+    """The cases that match the pattern, or any of several, and none in `exclude`. By default, all.
+
+    `max_size` leaves out larger ones, and `quick` all but the short list. Whole names come in the order given.
+    """
+    return Selection(listed(pattern), listed(exclude), max_size, quick).fixed()
+
+
+def listed(patterns: Patterns) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def by_name(name: str) -> Case | None:
+    current, old = written()
+    return current.get(name) or old.get(name) or _drawn.by_name(name)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Attributes:
+    pool: names to choose from, in place of the whole suite.
+    source: the options of the command that give that pool.
+    until: the name of the last case.
+    """
+
+    patterns: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    max_size: int | None = None
+    quick: bool = False
+    seed: int | None = None
+    minutes: float | None = None
+    pool: tuple[str, ...] | None = None
+    source: tuple[str, ...] = ()
+    until: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None:
+            positive_number("minutes", self.minutes)
+        if self.seed is not None:
+            whole_number("seed", self.seed, least=0)
+            if self.quick or self.pool is not None:
+                raise hw.ConfigError("seed and minutes draw their own cases, so they go with no other source of cases")
+
+    def fixed(self) -> list[Case]:
+        """The cases, or with a seed those of its first draw."""
+        if self.seed is not None:
+            return self._kept(self._matching(next(_drawn.further(self.seed, False))))
+        if self.pool is not None or self.quick:
+            names = [name for name in QUICK if name in self.pool] if self.quick and self.pool else self.pool
+            return self._kept(self._matching(filter(None, map(by_name, QUICK if names is None else names))))
+        named = {pattern: by_name(pattern.strip().lower()) for pattern in self.patterns}
+        whole = [each for each in named.values() if each]
+        loose = [pattern for pattern, each in named.items() if not each]
+        if whole and not loose:
+            return self._kept(whole)
+        found = set(chain.from_iterable(map(_found_by, loose or [""])))
+        return self._kept([*(each for each in _in_order() if each in found), *whole])
+
+    def stream(self, first: list[Case]) -> Iterator[Case]:
+        """`first`, which is `fixed()`, and with `minutes` draw after draw."""
+        draws: Iterable[list[Case]] = ()
+        if self.seed is not None and self.minutes is not None:
+            draws = _drawn.further(self.seed + 1, True)
+        for each in chain(first, chain.from_iterable(self._kept(self._matching(draw)) for draw in draws)):
+            yield each
+            if each.name == self.until:
+                return
+
+    def checked(self) -> list[Case]:
+        """`fixed()`, which must have something."""
+        if not (chosen := self.fixed()):
+            asked = " or ".join(map(repr, self.patterns or ["*"]))
+            asked += "" if self.max_size is None else f" with a size of at most {self.max_size}"
+            asked += f" outside {' and '.join(map(repr, self.exclude))}" if self.exclude else ""
+            among = self.source or (["--quick"] if self.quick else [] if self.seed is None else ["--seed"])
+            asked += f" among those of {among[0]}" if among else ""
+            raise hw.ConfigError(f"no case matches {asked}; `headwise conformance --list` gives the names")
+        names = [each.name for each in chosen]
+        if self.until is not None and self.until not in names and self.minutes is None:
+            raise hw.ConfigError(f"until must be the whole name of a selected case, got {self.until!r}")
+        return chosen[: names.index(self.until) + 1] if self.until in names else chosen
+
+    def arguments(self) -> list[str]:
+        """The options of the command that select the same."""
+        values = [("-k", each) for each in self.patterns] + [("--exclude", each) for each in self.exclude]
+        numbers = {"--max-size": self.max_size, "--seed": self.seed, "--minutes": self.minutes}
+        values += [(option, str(number)) for option, number in numbers.items() if number is not None]
+        return [*self.source, *["--quick"] * self.quick, *chain.from_iterable(values)]
+
+    def _matching(self, pool: Iterable[Case]) -> list[Case]:
+        return [each for each in pool if any(matches(pattern, each.name) for pattern in self.patterns or [""])]
+
+    def _kept(self, pool: Iterable[Case]) -> list[Case]:
+        small = (each for each in dict.fromkeys(pool) if self.max_size is None or each.size <= self.max_size)
+        return [each for each in small if not any(matches(pattern, each.name) for pattern in self.exclude)]
+
+
+def _found_by(pattern: str) -> list[Case]:
+    asked = OPT_IN in pattern.lower()
+    found = [each for each in _in_order() if matches(pattern, each.name) and (asked or OPT_IN not in each.name)]
+    return [each for each in found if each.name not in written()[1]] or found
+
+
+@cache
+def _in_order() -> list[Case]:
+    current, old = written()
+    every = dict.fromkeys([*current.values(), *old.values(), *filter(None, map(by_name, QUICK)), *_drawn.covering()])
+    return sorted(every, key=lambda each: GROUPS.index(each.group))

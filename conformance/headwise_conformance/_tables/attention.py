@@ -1,0 +1,179 @@
+"""The table of the attention kernels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import cycle
+
+import numpy as np
+
+from headwise.backend import AttentionCall, Visibility
+from headwise_conformance import _runs
+from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.table import LAYOUTS, Table, Values
+from headwise_conformance._trial import Host, Side, Trial
+
+_MOST_HEADS = 128
+_MOST_WEIGHTS = 1 << 18  # past so many scores, `attention_weights` is not asked
+_SHIFT = 120  # exp() of this overflows float32, and exp() of its negative is 0
+
+# Key/value heads, query heads for each, and the widths of keys and values.
+_MODELS = {
+    "GPT-2": (12, 1, 64, "same"),
+    "SmolLM2-135M": (3, 3, 64, "same"),
+    "Qwen2.5-7B": (4, 7, 128, "same"),
+    "Phi-3": (32, 1, 96, "same"),
+    "Gemma-2-9B": (8, 2, 256, "same"),
+    "Llama-8B": (8, 4, 128, "same"),
+    "Llama-70B": (8, 8, 128, "same"),
+    "DeepSeek-V3": (128, 1, 192, 128),
+    "DeepSeek-V3, decoding in latent space": (1, 128, 576, 512),
+}
+_FEATURES: tuple[Values, ...] = (
+    {},
+    {"causal": "no"},
+    {"window": 24},
+    {"pads": "left"},
+    {"pads": "holes", "causal": "no"},
+    {"mask": "each"},
+    {"mask": "documents", "causal": "no"},
+    {"bias": "each"},
+    {"bias": "shared", "causal": "no"},
+)
+_OFF: Values = {"causal": "yes", "window": 0, "pads": "none", "mask": "none", "bias": "none"}
+
+
+class Attention(Table):
+    """There are `kv_heads * group` query heads. Scores have the same spread at every width and scale."""
+
+    name = "attention"
+    dimensions = {
+        "batch": (1, 2, 3, 17, 257),
+        "kv_heads": (1, 2, 3, 8, 12, 32, 128),
+        "group": (1, 2, 3, 4, 5, 7, 8, 16, 71, 128),
+        "queries": (5, 1, 2, 16, 33, 64, 65, 129, 256, 513, 1025, 4097),
+        "keys": ("same", 7, 63, 128, 257, 512, 1025, 4097, 8200, 32769, 131073),
+        "width": (4, 8, 16, 32, 40, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512, 576),
+        "value_width": ("same", 3, 64, 128, 512),
+        "causal": ("yes", "no"),
+        "window": (0, 3, 24, 128, 512, 1024, 4096),
+        "pads": ("none", "left", "right", "holes"),
+        "mask": ("none", "each", "shared", "keys", "documents"),
+        "bias": ("none", "each", "shared", "keys", "frozen"),
+        "scale": ("usual", 1.0, 0.0625, 0.135),
+        "layout": LAYOUTS,
+    }
+    extras = {"scores": ("usual", "high", "low"), "values": ("own", "keys")}
+    sizes = ("batch", "kv_heads", "group", "queries", "keys", "width", "value_width", "window")
+    reals = ("scale",)
+    options = ("causal", "window", "pads", "mask", "bias", "scale", "layout")
+    flexible = ("queries", "keys", "value_width")
+
+    def cost(self, row: Values) -> float:
+        queries, keys, widths = row["queries"], _keys(row), row["width"] + _value_width(row)
+        scores = queries * keys * (1.3e-4 + 6e-7 * widths) * (1 if row["bias"] == "none" else 1.6)
+        each_head = scores + widths * (6e-5 * queries + 3e-5 * keys)
+        return float(3 + row["batch"] * row["kv_heads"] * (row["group"] * each_head + 7e-5 * widths * keys))
+
+    def allows(self, row: Values) -> bool:
+        keys = _keys(row)
+        return bool(
+            row["kv_heads"] * row["group"] <= _MOST_HEADS
+            and keys > max(row["window"], 1)
+            and (row["causal"] == "yes" or not row["window"])
+            and (row["values"] == "own" or _value_width(row) <= row["width"])
+        )
+
+    def is_step(self, row: Values) -> bool:
+        return bool(row["queries"] == 1)
+
+    def required(self) -> Iterator[Values]:
+        """A fast path asks for a width, a phase, and that all options but its own are off."""
+        prompts, pasts = cycle((64, 129, 65, 128, 33)), cycle((128, 257, 63, 512))
+        for width in (32, 64, 80, 96, 128, 256):
+            for feature in _FEATURES:
+                alone = _OFF | feature | {"width": width, "value_width": "same"}
+                yield alone | {"queries": next(prompts), "keys": "same"}
+                yield alone | {"queries": 1, "keys": next(pasts)}
+                if width in (64, 128):
+                    yield alone | {"queries": 16, "keys": 257, "batch": 2, "kv_heads": 2, "group": 2}
+                    yield alone | {"queries": 1, "keys": 2049 if width == 64 else 1100, "group": 2}
+                    yield alone | {"queries": 577 if width == 64 else 256, "keys": "same"}
+        for kv_heads, group, width, value_width in _MODELS.values():
+            model = _OFF | {"kv_heads": kv_heads, "group": group, "width": width, "value_width": value_width}
+            yield model | {"queries": 17, "keys": "same", "layout": "split"}
+            yield model | {"queries": 1, "keys": 65, "layout": "cached", "values": "keys" if width == 576 else "own"}
+        for width in (64, 128):
+            for scores in ("high", "low"):
+                for queries, keys in ((1, 1025), (256, "same")):
+                    yield _OFF | {"width": width, "scores": scores, "queries": queries, "keys": keys}
+        yield _OFF | {"queries": 2049, "keys": "same", "width": 64, "value_width": "same"}
+        yield _OFF | {"queries": 1, "keys": 16385, "width": 128, "value_width": "same"}
+
+    def least_tolerance(self, row: Values) -> float:
+        return 0.0 if row["scores"] == "usual" else 5e-4
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        batch, heads, queries, keys = row["batch"], row["kv_heads"] * row["group"], row["queries"], _keys(row)
+        width, shapes = row["width"], {"each": (batch, heads, queries, keys), "keys": (batch, 1, 1, keys)}
+        hosts = {
+            "q": trial.normal(batch, heads, queries, width, scale=1.5 * width**-0.5 / abs(_scale(row))),
+            "k": trial.normal(batch, row["kv_heads"], keys, width),
+        }
+        if row["values"] == "own":
+            hosts["v"] = trial.normal(batch, row["kv_heads"], keys, _value_width(row))
+        if row["scores"] != "usual":
+            hosts["q"][..., 0] = trial.rounded(_SHIFT / _scale(row))
+            hosts["k"][..., 0] = 1 if row["scores"] == "high" else -1
+        if row["bias"] != "none":
+            shape = {"keys": (1, heads, 1, keys), "each": shapes["each"]}.get(row["bias"], (1, heads, queries, keys))
+            hosts["bias"] = trial.normal(*shape)
+        if row["mask"] == "documents":  # whole tiles are hidden, and whole tiles visible
+            query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+            starts = trial.rng.integers(1, max(keys - 1, 2), (batch, 1, 1, 1))
+            hosts["mask"] = (query >= starts) == (key >= starts)
+        elif row["mask"] != "none":
+            hosts["mask"] = trial.rng.random(shapes.get(row["mask"], (1, 1, queries, keys))) < 0.7
+        return hosts | ({} if row["pads"] == "none" else _pads(row, trial))
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        run = _runs.attention(side, _call(row, a), row["bias"] not in ("none", "frozen"))
+        return run if row["scores"] == "usual" else replace(run, relevance=None)  # its terms cancel to 1 in 120
+
+    def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
+        call = _call(row, a)
+        found = {"output": side.backend.attention(call, False)[0]}
+        if np.prod(call.q.shape[:3]) * _keys(row) <= _MOST_WEIGHTS:
+            found["weights"] = side.backend.attention_weights(call)
+        return found
+
+
+def _keys(row: Values) -> int:
+    return int(row["queries"] if row["keys"] == "same" else row["keys"])
+
+
+def _value_width(row: Values) -> int:
+    return int(row["width"] if row["value_width"] == "same" else row["value_width"])
+
+
+def _scale(row: Values) -> float:
+    return float(row["width"] ** -0.5 if row["scale"] == "usual" else row["scale"])
+
+
+def _pads(row: Values, trial: Trial) -> dict[str, Host]:
+    """As the modules give them, but holes come with no `first_key`."""
+    batch, queries, keys = row["batch"], row["queries"], _keys(row)
+    if row["pads"] == "holes":
+        return {"key_mask": trial.rng.random((batch, keys)) < 0.7}
+    count = trial.rng.integers(1, keys * 3 // 4 + 1, (batch, 1))
+    real = np.arange(keys) >= count if row["pads"] == "left" else np.arange(keys) < keys - count
+    own = np.clip(np.arange(keys - queries, keys), 0, None)
+    seeing = real[:, own] | (own == keys - 1)
+    start = np.maximum(own - row["window"] + 1, 0) if row["window"] else own // 4
+    return {"key_mask": real, "first_key": np.where(seeing, start, keys).astype(np.int64)}
+
+
+def _call(row: Values, a: Arrays) -> AttentionCall:
+    window = None if "first_key" in a else row["window"] or None
+    seen = Visibility(row["causal"] == "yes", window, a.get("mask"), a.get("key_mask"), a.get("first_key"))
+    v = a["v"] if row["values"] == "own" else a["k"][..., : _value_width(row)]
+    return AttentionCall(a["q"], a["k"], v, _scale(row), seen, a.get("bias"))

@@ -1,0 +1,78 @@
+"""The table of the gated delta rule."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from headwise_conformance import _runs
+from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.table import Table, Values
+from headwise_conformance._trial import Side, Trial
+
+
+class DeltaRule(Table):
+    """With `decay` "slow" the first token still counts at the last, and "ends" has gates of exactly 0 and 1 too."""
+
+    name = "delta_rule"
+    dimensions = {
+        "batch": (1, 2, 3, 17),
+        "heads": (2, 1, 3, 16, 32, 64),
+        "tokens": (3, 1, 16, 33, 63, 64, 65, 129, 257, 513),
+        "width": (4, 16, 64, 96, 128, 160, 256),
+        "value_width": (4, "same", 48, 128, 136, 256, 512),
+        "order": ("decay_first", "decay_last"),
+        "scale": (0.7, 1.0, 0.088),
+        "decay": ("slow", "fast", "ends"),
+        "state": ("given", "zero"),
+        "gates": ("same", "float32"),
+        "layout": ("packed", "split", "fused"),
+    }
+    sizes = ("batch", "heads", "tokens", "width", "value_width")
+    reals = ("scale",)
+    options = ("order", "scale", "decay", "state", "gates", "layout")
+    flexible = ("tokens", "heads")
+
+    def cost(self, row: Values) -> float:
+        state = row["batch"] * row["heads"] * row["width"] * _value_width(row)
+        return float(2 + 1.5e-4 * state + row["tokens"] * (0.3 + 5e-5 * state))
+
+    def required(self) -> Iterator[Values]:
+        for order, long in zip(self.dimensions["order"], (4097, 1025), strict=True):
+            plain = {"order": order, "batch": 1, "decay": "slow", "state": "given"}
+            yield plain | {"tokens": long, "heads": 1}
+            for width in (64, 128):
+                for tokens, heads in ((1, 32), (64, 2), (131, 2)):
+                    yield plain | {"tokens": tokens, "heads": heads, "width": width, "value_width": "same"}
+
+    def wide(self, row: Values) -> Sequence[str]:
+        return "initial_state", "final_state", *(("log_alpha", "beta") if row["gates"] == "float32" else ())
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        shape, width, value_width = (row["batch"], row["heads"], row["tokens"]), row["width"], _value_width(row)
+        k = trial.rng.normal(size=(*shape, width))
+        log_alpha = trial.uniform(*shape, low=-(6 if row["decay"] == "fast" else 1 / row["tokens"]), high=0)
+        beta = trial.uniform(*shape, high=min(1, 4 * width / row["tokens"]) if row["decay"] == "slow" else 1)
+        if row["decay"] == "ends":
+            ends = trial.rng.random(shape) * (np.arange(row["tokens"]) > 0)
+            log_alpha = np.select([ends > 0.95, ends > 0.9, ends > 0.8], [-np.inf, -100, 0], log_alpha)
+            beta = np.select([ends > 0.85, ends > 0.75], [1, 0], beta)
+        return {
+            "q": trial.normal(*shape, width),
+            "k": trial.rounded(k / np.linalg.norm(k, axis=-1, keepdims=True)),
+            "v": trial.normal(*shape, value_width),
+            "log_alpha": log_alpha,
+            "beta": beta,
+            "initial_state": trial.normal(
+                *shape[:2], width, value_width, scale=width**-0.5 * (row["state"] == "given")
+            ),
+        }
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        return _runs.delta_rule(side, a, row["scale"], row["order"] == "decay_first")
+
+    def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
+        return _runs.delta_rule(side, a, row["scale"], row["order"] == "decay_first", keep=False).outputs
+
+
+def _value_width(row: Values) -> int:
+    return int(row["width"] if row["value_width"] == "same" else row["value_width"])

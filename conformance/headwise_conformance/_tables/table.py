@@ -1,0 +1,102 @@
+"""A kernel's table of dimensions, and how a row of it is spelled in a case's name."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._trial import Side, Trial
+
+Value: TypeAlias = int | float | str
+Values: TypeAlias = dict[str, Any]
+
+LAYOUTS = ("packed", "split", "cached", "fused", "transposed")
+_PLAIN = "plain"
+
+
+class Table(ABC):
+    """Attributes:
+    name: the kernel's.
+    dimensions: the values of each. The first is the plainest, and later ones shrink towards it.
+    extras: dimensions that only `required` rows and a model's calls set.
+    sizes: the dimensions that may be any whole number.
+    reals: those that may be any real number.
+    options: those that change no shape. A backend may bake one into a compiled kernel, or branch on it.
+    flexible: those that are moved to make a pair of other values valid or affordable.
+    """
+
+    name: str
+    dimensions: Mapping[str, Sequence[Value]]
+    extras: Mapping[str, Sequence[Value]] = {}
+    sizes: Sequence[str]
+    reals: Sequence[str] = ()
+    options: Sequence[str] = ()
+    flexible: Sequence[str] = ()
+
+    @abstractmethod
+    def cost(self, row: Values) -> float:
+        """About how many milliseconds all passes take on the reference and a NumPy backend."""
+
+    @abstractmethod
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        """Every array of the call, masks and tables of angles included."""
+
+    @abstractmethod
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        """The forward pass, with reverse passes to follow."""
+
+    def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
+        """The forward pass as inference runs it, if that can differ."""
+        return self.start(row, side, a).outputs if self.is_step(row) else {}
+
+    def is_step(self, row: Values) -> bool:
+        """Whether a one-token step of a generation could make this call."""
+        return bool(row["tokens"] == 1)
+
+    def allows(self, row: Values) -> bool:
+        """Whether the values go together, and each has an effect."""
+        return True
+
+    def required(self) -> Iterable[Values]:
+        """Sets of more than two values that must meet, whatever they cost."""
+        return ()
+
+    def wide(self, row: Values) -> Sequence[str]:
+        """The arrays and outputs that are float32 when the rest has 16 bits."""
+        return ()
+
+    def least_tolerance(self, row: Values) -> float:
+        """What float32 itself loses on these inputs, where that is more than usual."""
+        return 0.0
+
+    def size(self, row: Values) -> int:
+        return max(row[name] for name in self.sizes if isinstance(row[name], int))
+
+    @cached_property
+    def plainest(self) -> Values:
+        return {name: values[0] for name, values in (*self.dimensions.items(), *self.extras.items())}
+
+    def spell(self, row: Values) -> str:
+        """As `keys.4097+width.128`. Plainest values are left out."""
+        parts = [f"{name}.{row[name]}" for name, plain in self.plainest.items() if row[name] != plain]
+        return "+".join(parts) or _PLAIN
+
+    def read(self, text: str) -> Values | None:
+        """The row that `spell` gave this text, in any order; or None if there is none."""
+        row, known = dict(self.plainest), {**self.dimensions, **self.extras}
+        for name, _, word in (part.partition(".") for part in text.split("+") if text != _PLAIN):
+            listed = {str(value): value for value in known.get(name, ())}
+            if word in listed:
+                row[name] = listed[word]
+            elif name in self.sizes and re.fullmatch("[1-9][0-9]{0,8}", word):
+                row[name] = int(word)
+            elif (
+                name in self.reals and re.fullmatch(r"-?\d+(\.\d+)?(e-\d+)?", word) and 0 < abs(float(word)) < math.inf
+            ):
+                row[name] = float(word)
+            else:
+                return None
+        return row if self.allows(row) else None

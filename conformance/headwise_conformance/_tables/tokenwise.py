@@ -1,0 +1,237 @@
+"""The tables of the kernels that work on one token at a time. A `batch` or `heads` of 0 leaves out that axis."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from headwise_conformance import _runs
+from headwise_conformance._oracle.pointwise import ACTIVATIONS
+from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.table import LAYOUTS, Table, Values
+from headwise_conformance._trial import Side, Trial
+
+_BATCHES = (1, 0, 2, 3, 17)
+_TOKENS = (2, 1, 7, 16, 33, 64, 129, 384, 513, 1025, 4097, 65537)
+# From GPT-2 and SmolLM2 to Llama-70B (8,192 and 28,672) and DeepSeek-V3 (7,168 and 18,432), and some off every tile.
+_MODEL_WIDTHS = (8, 3, 64, 65, 96, 128, 512, 576, 768, 1025, 2048, 2880, 4096, 5120, 7168, 8192)
+_MLP_WIDTHS = (11008, 14336, 18432, 28672)
+
+
+def _leading(row: Values) -> tuple[int, ...]:
+    return tuple(size for size in (row["batch"], row.get("heads"), row["tokens"]) if size)
+
+
+def _count(row: Values) -> int:
+    return int((row["batch"] or 1) * (row.get("heads") or 1) * row["tokens"])
+
+
+class Linear(Table):
+    name = "linear"
+    dimensions = {
+        "batch": _BATCHES,
+        "tokens": _TOKENS,
+        "inputs": (*_MODEL_WIDTHS, *_MLP_WIDTHS),
+        "outputs": (8, 1, 64, 65, 192, 576, 1025, 3072, 4096, 7168, 8192, 28672, 50257, 129280),
+        "bias": ("no", "yes"),
+        "layout": ("packed", "fused", "transposed"),
+    }
+    extras = {"weight": ("trained", "frozen")}
+    sizes = ("batch", "tokens", "inputs", "outputs")
+    options = ("bias", "layout")
+
+    def cost(self, row: Values) -> float:
+        tokens, inputs, outputs = _count(row), row["inputs"], row["outputs"]
+        return float(1 + 6e-5 * (inputs * outputs + tokens * (inputs + outputs)) + 4e-7 * tokens * inputs * outputs)
+
+    def required(self) -> Iterator[Values]:
+        for tokens in (1, 16, 513):
+            yield {"batch": 1, "tokens": tokens, "inputs": 768, "outputs": 2304, "layout": "packed"}
+        yield {"batch": 2, "tokens": 203, "inputs": 576, "outputs": 480, "layout": "packed", "bias": "yes"}
+        for tokens in (1, 33):
+            yield {
+                "batch": 1,
+                "tokens": tokens,
+                "inputs": 4096,
+                "outputs": 4096,
+                "layout": "packed",
+                "weight": "frozen",
+            }
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        inputs, outputs = row["inputs"], row["outputs"]
+        hosts = {"x": trial.normal(*_leading(row), inputs), "weight": trial.normal(outputs, inputs, scale=inputs**-0.5)}
+        return hosts | ({"bias": trial.normal(outputs)} if row["bias"] == "yes" else {})
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        return _runs.linear(side, a, frozen=row["weight"] == "frozen")
+
+
+class Norm(Table):
+    """Inputs are about as small as `eps`, so that it counts; or, if "large", their squares overflow float16."""
+
+    name = "norm"
+    dimensions = {
+        "batch": _BATCHES,
+        "heads": (0, 3, 64),
+        "tokens": _TOKENS,
+        "width": (*_MODEL_WIDTHS, 256, 1536, 16384),
+        "kind": ("rms", "layer"),
+        "bias": ("no", "yes"),
+        "eps": (0.1, 1e-3, 1e-5, 1e-6),
+        "values": ("small", "large"),
+        "weight": ("same", "float32"),
+        "layout": ("packed", "split", "fused", "transposed"),
+    }
+    sizes = ("batch", "heads", "tokens", "width")
+    reals = ("eps",)
+    options = ("kind", "bias", "eps", "values", "weight", "layout")
+
+    def cost(self, row: Values) -> float:
+        return float(1 + 1.6e-4 * _count(row) * row["width"])
+
+    def allows(self, row: Values) -> bool:
+        return bool(row["eps"] > 0 and row["width"] > 2)  # two centred numbers have no gradient to compare
+
+    def required(self) -> Iterator[Values]:
+        for width in (576, 4096, 8192):
+            for kind, bias in (("rms", "no"), ("layer", "yes")):
+                for tokens in (1, 2**19 // width):
+                    plain = {"batch": 1, "heads": 0, "layout": "packed", "weight": "same"}
+                    yield plain | {"width": width, "tokens": tokens, "kind": kind, "bias": bias}
+
+    def wide(self, row: Values) -> Sequence[str]:
+        return ("inverse_std", "weight") if row["weight"] == "float32" else ("inverse_std",)
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        width = row["width"]
+        spread, mean = (100, 10) if row["values"] == "large" else (max(3 * row["eps"] ** 0.5, 3e-3), 0.5)
+        x = trial.rng.normal(mean, 1, (*_leading(row), width))
+        x[..., :2] = mean + np.array([-1, 1]) * (1 + abs(x[..., :2] - mean))  # no narrow row is nearly constant
+        hosts = {"x": trial.rounded(spread * x), "weight": trial.uniform(width, low=0.5, high=1.5)}
+        return hosts | ({"bias": trial.normal(width)} if row["bias"] == "yes" else {})
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        return _runs.norm(side, a, row["eps"], row["kind"] == "layer")
+
+
+class Rope(Table):
+    """`turned` is how many of a head's channels turn."""
+
+    name = "rope"
+    dimensions = {
+        "batch": (1, 2, 3, 17),
+        "heads": (2, 0, 1, 9, 32, 64, 128),
+        "tokens": (*_TOKENS[:-1], 8193, 32769),
+        "width": (8, 32, 64, 80, 96, 128, 130, 192, 256, 512),
+        "turned": ("all", "half", "quarter"),
+        "pairs": ("half", "interleaved"),
+        "angles": ("shared", "per_sample"),
+        "gain": (1.0, 1.35),  # YaRN's, which makes it more than a rotation
+        "layout": LAYOUTS,
+    }
+    sizes = ("batch", "heads", "tokens", "width", "turned")
+    options = ("turned", "pairs", "angles", "gain", "layout")
+    flexible = ("batch", "heads")
+
+    def cost(self, row: Values) -> float:
+        return float(1 + (1.1e-4 * _count(row) + 3e-5 * row["tokens"]) * row["width"])
+
+    def allows(self, row: Values) -> bool:
+        return bool(0 < 2 * self._pairs(row) <= row["width"] and (row["angles"] == "shared" or row["batch"] > 1))
+
+    def required(self) -> Iterator[Values]:
+        for width in (64, 128):
+            for pairs in self.dimensions["pairs"]:
+                for tokens in (1, 200):
+                    yield {"width": width, "pairs": pairs, "tokens": tokens, "heads": 4, "batch": 1, "turned": "all"}
+                yield {"width": width, "pairs": pairs, "tokens": 200, "batch": 2, "angles": "per_sample"}
+
+    def wide(self, row: Values) -> Sequence[str]:
+        return "cos", "sin"
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        samples = () if row["angles"] == "shared" else (row["batch"], 1)[: 2 if row["heads"] else 1]
+        angles = trial.rng.uniform(0, 2 * np.pi, (*samples, row["tokens"], self._pairs(row)))
+        turn = {f.__name__: trial.rounded(row["gain"] * f(angles), trial.wide) for f in (np.cos, np.sin)}
+        return {"x": trial.normal(*_leading(row), row["width"])} | turn
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        return _runs.rope(side, a["x"], a["cos"], a["sin"], row["pairs"] == "interleaved")
+
+    def _pairs(self, row: Values) -> int:
+        share = {"all": 2, "half": 4, "quarter": 8}.get(row["turned"])
+        return int(row["width"] // share if share else row["turned"] // 2)
+
+
+class Activation(Table):
+    """With `values` "large", every fourth input is far out on the tails."""
+
+    name = "activation"
+    dimensions = {
+        "batch": _BATCHES,
+        "tokens": _TOKENS,
+        "width": (8, 65, 128, 1025, 1536, 2048, 3072, 4864, 8192, *_MLP_WIDTHS),
+        "kind": tuple(ACTIVATIONS),
+        "gated": ("no", "yes"),
+        "values": ("small", "large"),
+        "layout": ("packed", "fused", "transposed"),
+    }
+    sizes = ("batch", "tokens", "width")
+    options = ("kind", "gated", "values", "layout")
+
+    def cost(self, row: Values) -> float:
+        each = (4e-4 if row["kind"] == "gelu" else 1.6e-4) * (2 if row["gated"] == "yes" else 1)
+        return float(1 + each * _count(row) * row["width"])
+
+    def required(self) -> Iterator[Values]:
+        for kind in ACTIVATIONS:
+            for gated in self.dimensions["gated"]:
+                for tokens, width in ((1, 28672), (33, 4096)):
+                    yield {"kind": kind, "gated": gated, "tokens": tokens, "width": width, "layout": "packed"}
+        yield {"kind": "silu", "gated": "yes", "tokens": 129, "width": 8192, "layout": "packed"}
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        x = trial.normal(*_leading(row), row["width"], scale=1.5)
+        if row["values"] == "large":
+            x[..., 3::4] *= 64
+        return {"x": x} | ({"up": trial.normal(*x.shape)} if row["gated"] == "yes" else {})
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        return _runs.activation(side, a, row["kind"])
+
+
+class ArrayMethods(Table):
+    """What a cache and the relevance rules ask of a backend. `tokens` rows are written after `start` others."""
+
+    name = "arrays"
+    dimensions = {
+        "batch": (1, 3),
+        "heads": (2, 8, 128),
+        "tokens": (2, 1, 65, 513, 4097),
+        "start": (1, 0, 63, 256, 4095, 32768),
+        "width": (8, 64, 128, 576),
+        "epsilon": (0.5, 1e-2),
+        "layout": ("packed", "split", "cached"),
+    }
+    sizes = ("batch", "heads", "tokens", "start", "width")
+    options = ("epsilon", "layout")
+
+    def cost(self, row: Values) -> float:
+        return float(1 + (4e-4 * row["tokens"] + 8e-5 * row["start"]) * row["batch"] * row["heads"] * row["width"])
+
+    def wide(self, row: Values) -> Sequence[str]:
+        return "stabilize", "erf"
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        lengths = {"x": row["tokens"], "buffer": row["start"] + row["tokens"] + 1}
+        return {name: trial.normal(row["batch"], row["heads"], count, row["width"]) for name, count in lengths.items()}
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        backend, x = side.backend, a["x"]
+        outputs = {
+            "write_rows": backend.write_rows(backend.copy(a["buffer"]), row["start"], x),
+            "sum_to": backend.sum_to(x, (x.shape[1], 1, x.shape[3])),
+            "stabilize": backend.stabilize(x, row["epsilon"]),
+            "erf": backend.erf(backend.widen(x)),
+        }
+        return Run(outputs, lambda _: {})
