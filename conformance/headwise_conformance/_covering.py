@@ -12,8 +12,8 @@ from headwise_conformance._tables.table import Table, Value, Values
 
 Item = tuple[str, Value]
 
-_CHEAP = 8.0  # any row may cost this much
-_HEADROOM = 1.3  # and a dearer one this much more than the values that it is there for
+_CHEAP = 10.0  # any row may cost this much
+_HEADROOM = 1.2  # and a dearer one this much more than the values that it is there for
 
 
 def each_value(table: Table, seed: int, limit: float) -> list[Values]:

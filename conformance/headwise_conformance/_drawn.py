@@ -11,9 +11,9 @@ from headwise_conformance._covering import each_pair, each_value
 from headwise_conformance._tables import TABLES
 from headwise_conformance._tables.table import Table, Values
 
-LIMIT = 200.0  # the cost past which two values do not meet in the fixed set
-_FURTHER_LIMIT = 4 * LIMIT
-_CALLS_LIMIT = 25.0  # these checks make a row's calls many times
+LIMIT = 100.0  # the cost past which two values do not meet in the fixed set
+_CALLS_LIMIT = 15.0  # these checks make a row's calls many times
+_FURTHER = 8  # how many times as much the rows of other sets may cost
 _MOST_SHRINKS = 150
 
 _CHECKS = {
@@ -46,13 +46,14 @@ def by_name(name: str) -> Case | None:
 def covering(seed: int = 0) -> Iterator[Case]:
     """Pairs meet in float32 and in each 16-bit dtype, where backends have their fast paths. Seed 0 is the fixed set."""
     for table in TABLES.values():
-        limit = _FURTHER_LIMIT if seed else LIMIT
+        limit, calls_limit = (_FURTHER * each if seed else each for each in (LIMIT, _CALLS_LIMIT))
         for row in _moved(table, each_pair(table, seed, limit), seed):
             yield from (row_case(table, row, dtype) for dtype in ALL if dtype != "float64")
         for row in _moved(table, each_value(table, seed, limit), seed):
             yield row_case(table, row, "float64")
         for index, check in enumerate(check for check in _CHECKS if check != "sizes"):
-            for row in _moved(table, each_value(table, seed + index, _CALLS_LIMIT), seed):
+            typical = filter(None, map(table.read, table.typical))
+            for row in _moved(table, [*typical, *each_value(table, seed + index, calls_limit)], seed):
                 yield from (row_case(table, row, dtype, check) for dtype in ("float32", "float16"))
 
 

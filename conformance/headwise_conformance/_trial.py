@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -14,6 +15,14 @@ from headwise.backend import Array, Backend, ReferenceBackend
 from headwise.checks import Discrepancy, discrepancy, scale_of, tolerance
 
 Host: TypeAlias = NDArray[Any]
+
+
+_POOL = 1_000_003
+
+
+@cache
+def _pool() -> Host:
+    return np.tile(np.random.default_rng(0).standard_normal(_POOL), 2)
 
 
 class Comparison(NamedTuple):
@@ -80,6 +89,13 @@ class Trial(Side):
 
     def normal(self, *shape: int, scale: float = 1.0) -> Host:
         return self.rounded(self.rng.normal(0, scale, shape))
+
+    def many(self, *shape: int, scale: float = 1.0) -> Host:
+        """Like `normal`, at the speed of a copy: a stretch of one long draw, whose length is prime."""
+        pool, count = _pool(), math.prod(shape)
+        start = int(self.rng.integers(_POOL))
+        stretch = self.rounded(scale * pool[start : start + min(count, _POOL)])
+        return (stretch if count <= _POOL else np.resize(stretch, count)).reshape(shape)
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> Host:
         return self.rounded(self.rng.uniform(low, high, shape))

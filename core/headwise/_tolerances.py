@@ -36,6 +36,8 @@ def tolerance(pass_name: str, *dtypes: str) -> float:
 
 def scale_of(array: NDArray[Any]) -> float:
     """The largest finite magnitude."""
+    if array.size and math.isfinite(largest := max(float(array.max()), -float(array.min()))):
+        return abs(largest)
     return float(np.max(np.abs(array), where=np.isfinite(array), initial=0))
 
 
@@ -45,16 +47,18 @@ def discrepancy(found: NDArray[Any], expected: NDArray[Any], least_scale: float 
     The scale is the largest finite magnitude in `expected`, or `least_scale` if that is more, or 1 if both are 0.
     NaN and each infinity must be in the same places on both sides.
     """
-    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    found, expected = np.asarray(found), np.asarray(expected, np.float64)
     if found.shape != expected.shape:
         raise ValueError(f"cannot compare shape {found.shape} with {expected.shape}")
     if not found.size:
         return Discrepancy(0.0, (), 0.0, 0.0)
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.abs(found - expected)
-    if not np.isfinite(gap).all():
+        gap = np.subtract(found, expected, out=np.empty(found.shape), dtype=np.float64)
+    worst = np.argmax(np.abs(gap, out=gap))  # a NaN, if there is one
+    if not math.isfinite(gap.flat[worst]):
         alike = (found == expected) | (np.isnan(found) & np.isnan(expected))
         gap = np.where(alike, 0.0, np.where(np.isnan(gap), math.inf, gap))
-    at = tuple(int(index) for index in np.unravel_index(np.argmax(gap), gap.shape))
+        worst = np.argmax(gap)
+    at = tuple(int(index) for index in np.unravel_index(worst, gap.shape))
     scale = max(scale_of(expected), least_scale) or 1.0
     return Discrepancy(float(gap[at]) / scale, at, float(found[at]), float(expected[at]))

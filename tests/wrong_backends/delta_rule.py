@@ -30,7 +30,7 @@ class TailDecayFromAPaddingSlot(Chunked):
         return super().delta_rule_scan(w, u, k, decay, state)
 
 
-@wrong("forward", "kernel.delta_rule*.1025.")
+@wrong("sizes", "kernel.delta_rule/*tokens.1025")
 class StateLostAfter1024Tokens(Chunked):
     def delta_rule(self, call, keep):
         log_alpha = call.log_alpha.copy()
@@ -38,7 +38,7 @@ class StateLostAfter1024Tokens(Chunked):
         return super().delta_rule(replace(call, log_alpha=log_alpha), keep)
 
 
-@wrong("forward", "kernel.delta_rule*.1.2x3x128x128")
+@wrong("sizes", "kernel.delta_rule/*tokens.1+width.128")
 class StepReadsOnly64KeyChannels(ReferenceBackend):
     def delta_rule_step(self, q, *rest):
         return super().delta_rule_step(q * (np.arange(q.shape[-1]) < 64), *rest)
@@ -64,7 +64,7 @@ class GateGradientMissesTheFinalState(ReferenceBackend):
         return super().delta_rule_backward(grad, grad_state, *rest)._replace(log_alpha=partial.log_alpha)
 
 
-@wrong("gradient", "kernel.delta_rule*.65.")
+@wrong("sizes", "kernel.delta_rule/*tokens.131")
 class ReverseScanWithoutItsDecay(Chunked):
     def delta_rule_scan_backward(self, w, k, decay, *rest):
         return super().delta_rule_scan_backward(w, k, np.ones_like(decay), *rest)

@@ -66,7 +66,7 @@ class WeightGradientOfTheFirstSample(ReferenceBackend):
         return super().linear_weight_backward(grad[:1], x[:1])
 
 
-@wrong("forward", "kernel.attention.full.129")
+@wrong("sizes", "kernel.attention/*queries.129")
 class OnlineSoftmaxForgetsToRescale(ReferenceBackend):
     """Right up to one tile of keys."""
 
@@ -83,7 +83,7 @@ class OnlineSoftmaxForgetsToRescale(ReferenceBackend):
         return out / total, None
 
 
-@wrong("forward", "kernel.rms_norm.width_10")
+@wrong("sizes", "kernel.norm/*width.4096")
 class NormReadsOneBlockOf1024(ReferenceBackend):
     def norm(self, x, weight, bias, eps, center):
         y, inverse_std = super().norm(x, weight, bias, eps, center)
@@ -91,7 +91,7 @@ class NormReadsOneBlockOf1024(ReferenceBackend):
         return y * (of_block / inverse_std), of_block
 
 
-@wrong("forward", "kernel.attention.causal.1x5")
+@wrong("sizes", "kernel.attention/*queries.1+keys.8200")
 class SplitDecodeDropsItsTail(ReferenceBackend):
     def attention(self, call, keep):
         if call.q.shape[2] == 1 and (whole := call.k.shape[2] // 512 * 512):
@@ -99,7 +99,7 @@ class SplitDecodeDropsItsTail(ReferenceBackend):
         return super().attention(call, keep)
 
 
-@wrong("forward", "kernel.attention.causal.33.width_80")
+@wrong("sizes", "kernel.attention/*width.80")
 class ScaleOfThePaddedWidth(ReferenceBackend):
     """It pads widths above 64 to a power of two."""
 
@@ -146,7 +146,7 @@ class SharedKeyGradientsAveraged(ReferenceBackend):
         return signals._replace(k=signals.k / group, v=signals.v / group)
 
 
-@wrong("gradient", "kernel.attention.causal.6")
+@wrong("sizes", "kernel.attention/*queries.129")
 class BackwardSkipsAShortLastTile(ReferenceBackend):
     def attention_backward(self, grad, call, out, saved, want_bias):
         whole = grad.shape[2] // 64 * 64 or grad.shape[2]

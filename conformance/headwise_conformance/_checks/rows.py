@@ -20,7 +20,8 @@ from headwise_conformance._subjects import Arrays, Hosts
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Host, Side, Trial
 
-_EPSILON = 1e-2  # among millions of scores one may round to 0, so the rule must be smooth there
+# The rule's factor s / (2s + epsilon) magnifies the rounding of a score near 0, and among millions some are.
+_EPSILONS = {"float64": 1e-6, "float32": 0.25, "float16": 1e-4, "bfloat16": 1e-4}
 _FEW = 8  # so few numbers may all be near zero by chance
 _STEPS = 1000
 _THREADS, _ROUNDS = 3, 2
@@ -41,8 +42,7 @@ def _laid_out(side: Side, host: Host, dtype: str | None, layout: str) -> Array:
         return side.put(host, dtype)
     if layout in ("split", "transposed"):
         axes = list(range(host.ndim))
-        first = 1 if layout == "split" and host.ndim > 2 else host.ndim - 2
-        first = min(first, host.ndim - 2)
+        first = min(1, host.ndim - 2) if layout == "split" else host.ndim - 2
         axes[first], axes[first + 1] = first + 1, first
         return side.backend.xp.permute_dims(side.put(host.transpose(axes), dtype), tuple(axes))
     rows, width = host.shape[-2:]
@@ -54,65 +54,67 @@ def _laid_out(side: Side, host: Host, dtype: str | None, layout: str) -> Array:
 class _Call:
     """A row with its inputs. `placed` has each array that the backend was given, with what it held."""
 
-    def __init__(self, table: Table, row: Values, trial: Trial, when: str = "", epsilon: float = _EPSILON) -> None:
-        self.table, self.row, self.trial, self.when, self.epsilon = table, row, trial, when, epsilon
-        self.hosts, self.rng = table.draw(row, trial), trial.rng.spawn(1)[0]
+    def __init__(self, table: Table, row: Values, trial: Trial, when: str = "", epsilon: float | None = None) -> None:
+        self.table, self.row, self.trial, self.when = table, row, trial, when
+        self.config = hw.LRPConfig(epsilon=epsilon or _EPSILONS[trial.dtype])
+        self.hosts = table.draw(row, trial)
         self.noise: Hosts = {}
         self.placed: dict[str, tuple[Array, Host]] = {}
 
     def passes(self, side: Side) -> Iterator[_Found]:
-        table, row, wide = self.table, self.row, self.table.wide(self.row)
-
-        def dtypes(names: Iterable[str]) -> dict[str, str]:
-            return {name: side.wide if name in wide else side.dtype for name in names}
+        """The reference skips the calls whose results it has already."""
+        table, row, wide, is_tried = self.table, self.row, self.table.wide(self.row), side is self.trial
 
         def put(role: str, hosts: Hosts, all_wide: bool = False) -> Arrays:
-            kinds = dict.fromkeys(hosts, side.wide) if all_wide else dtypes(hosts)
-            return {name: self._put(side, f"{role} {name}", host, kinds[name]) for name, host in hosts.items()}
+            return {n: self._put(side, f"{role} {n}", host, all_wide or n in wide) for n, host in hosts.items()}
 
-        def back(label: str, pass_name: str, signals: Arrays, dtype: str) -> _Found:
-            dtype = side.wide if table.name == "delta_rule" else dtype
-            return _Found(label, pass_name, signals, dict.fromkeys(signals, dtype))
+        def forward(label: str, outputs: Arrays) -> _Found:
+            return _Found(label, "forward", outputs, {n: side.wide if n in wide else side.dtype for n in outputs})
+
+        def back(label: str, pass_name: str, signals: Arrays, is_wide: bool = True) -> _Found:
+            return _Found(label, pass_name, signals, dict.fromkeys(signals, side.wide if is_wide else side.dtype))
 
         arrays = put("the input", self.hosts)
-        with side.backend.decoding(_STEPS) if table.is_step(row) else nullcontext():
-            inferred = table.infer(row, side, arrays)
-        yield _Found("in inference,", "forward", inferred, dtypes(inferred))
         run = table.start(row, side, arrays)
-        yield _Found("", "forward", run.outputs, dtypes(run.outputs))
+        yield forward("", run.outputs | table.inspect(row, side, arrays))
+        with side.backend.decoding(_STEPS) if table.is_step(row) else nullcontext():
+            inferred = table.infer(row, side, arrays) if is_tried else run.outputs
+        yield forward("in inference,", inferred)
         if run.modified_gradient is None:
             return
-        self.noise = noise = self.noise or {
-            name: self.trial.rounded(self.rng.standard_normal(tuple(output.shape), np.float32))
-            for name, output in run.outputs.items()
-        }
-        yield back("gradient of", "backward", run.backward(put("the gradient given for", noise)), side.dtype)
+        self.noise = noise = self.noise or {name: self.trial.many(*out.shape) for name, out in run.outputs.items()}
+        gradients = run.backward(put("the gradient given for", noise))
+        yield back("gradient of", "backward", gradients, table.wide_signals)
         signals = put("the signal given for", noise, True)
-        for rule in ("cplrp", "attnlrp") if run.relevance and self.trial.dtype in NARROW else ("cplrp",):
-            found = run.modified_gradient(signals, hw.LRPConfig(attention=rule))
-            yield back("gradient form of the relevance of", "backward", found, side.wide)
+        for rule in ("cplrp", "attnlrp") if table.name == "attention" and self.trial.dtype in NARROW else ("cplrp",):
+            known = table.has_plain_rule and not is_tried
+            found = gradients if known else run.modified_gradient(signals, hw.LRPConfig(attention=rule))
+            yield back("gradient form of the relevance of", "backward", found)
         if run.relevance:
             seeded = {name: self.trial.rounded(side.get(run.outputs[name]) * noise[name], side.wide) for name in noise}
-            found = run.relevance(put("the relevance given for", seeded, True), hw.LRPConfig(epsilon=self.epsilon))
-            yield back("relevance of", "relevance", found, side.wide)
+            found = run.relevance(put("the relevance given for", seeded, True), self.config)
+            yield back("relevance of", "relevance", found)
 
     def judge(self, results: Iterable[_Found], truths: Iterable[_Found] | None = None) -> None:
         trial, floor = self.trial, self.table.least_tolerance(self.row)
         for found, truth in zip(results, truths or self.passes(trial.reference), strict=True):
-            for name, expected in truth.arrays.items():
-                what, array = f"{self.when} {found.label} {name}".strip().replace("  ", " "), found.arrays.get(name)
-                trial.require(array is not None, f"{what} is missing")
-                trial.has(what, array, expected.shape, found.dtypes[name])
-                few = expected.size < _FEW or not expected.any()
-                least = max(1, *map(scale_of, truth.arrays.values())) if few and name != "inverse_std" else 0.0
-                trial.close(what, array, expected, found.pass_name, least_scale=least, least_tolerance=floor)
+            least = _least_scales(truth)
+            for name, array in found.arrays.items():
+                what, expected = " ".join(filter(None, (self.when, found.label, name))), truth.arrays.get(name)
+                if expected is not None:  # a backend may give more than it must
+                    trial.has(what, array, expected.shape, found.dtypes[name])
+                    trial.close(what, array, expected, found.pass_name, least_scale=least[name], least_tolerance=floor)
+            if found.label == "gradient of" or not self.table.has_plain_rule:
+                missing = truth.arrays.keys() - found.arrays.keys()
+                trial.require(not missing or not found.arrays, f"{found.label} {', '.join(sorted(missing))} is missing")
         for what, (array, host) in self.placed.items():
             if not np.array_equal(trial.backend.to_numpy(array), host):
                 trial.equal(f"{self.when} after the passes, {what}".strip(), array, host)
 
-    def _put(self, side: Side, key: str, host: Host, dtype: str) -> Array:
+    def _put(self, side: Side, key: str, host: Host, is_wide: bool) -> Array:
         if side is not self.trial:
             return host
+        dtype = side.wide if is_wide else side.dtype
         array = _laid_out(side, host, dtype if host.dtype.kind == "f" else None, self.row["layout"])
         if key in self.placed:
             fresh, (array, before) = array, self.placed[key]
@@ -120,6 +122,20 @@ class _Call:
                 array[...] = fresh
         self.placed[key] = array, host
         return array
+
+
+def _least_scales(truth: _Found) -> dict[str, float]:
+    """A signal is a sum, whose terms may cancel: by chance where it has few numbers, or because a query sees one key."""
+    scales = {name: scale_of(array) for name, array in truth.arrays.items()}
+    largest, least = max(scales.values(), default=0), {}
+    for name, array in truth.arrays.items():
+        if name == "inverse_std":
+            least[name] = 0.0
+        elif array.size < _FEW or scales[name] <= 1e-9 * largest:
+            least[name] = max(largest, 1.0) * (1 if array.size < _FEW else 4)
+        else:
+            least[name] = 0.0 if truth.pass_name == "forward" else min(largest, 1.0) / 10
+    return least
 
 
 def once(table: Table, row: Values, trial: Trial) -> None:
@@ -155,7 +171,7 @@ def varied(table: Table, row: Values, trial: Trial) -> None:
             others = others[1:] + others[:1]
         if others and (name in table.options or name in ("tokens", "queries", "keys")):
             calls.append(_Call(table, others[0], trial, f"in a later call with {name} {others[0][name]},"))
-    calls.append(_Call(table, row, trial, "in the first call again, with epsilon 0.5,", 0.5))
+    calls.append(_Call(table, row, trial, "in the first call again, with epsilon 1,", 1.0))
     turns = list(zip_longest(*(call.passes(trial) for call in calls)))
     for call, results in zip(calls, zip(*turns, strict=True), strict=True):
         call.judge(filter(None, results))

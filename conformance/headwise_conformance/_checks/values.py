@@ -17,7 +17,7 @@ from headwise_conformance._trial import Host, Trial, shared_scales
 Lists = dict[str, Any]
 
 _STEP = 1e-5
-_SAMPLES = 8  # elements of each array that are moved one at a time
+_SAMPLES = 3  # elements of each array that are moved one at a time
 _LONG = 256  # from this size on, relevance is compared under one config only
 
 

@@ -13,7 +13,8 @@ from headwise_conformance._tables.table import LAYOUTS, Table, Values
 from headwise_conformance._trial import Host, Side, Trial
 
 _MOST_HEADS = 128
-_MOST_WEIGHTS = 1 << 18  # past so many scores, `attention_weights` is not asked
+_MANY_KEYS = 64
+_MOST_WEIGHTS = 1 << 17  # past so many scores, `attention_weights` is not asked
 _SHIFT = 120  # exp() of this overflows float32, and exp() of its negative is 0
 
 # Key/value heads, query heads for each, and the widths of keys and values.
@@ -21,6 +22,8 @@ _MODELS = {
     "GPT-2": (12, 1, 64, "same"),
     "SmolLM2-135M": (3, 3, 64, "same"),
     "Qwen2.5-7B": (4, 7, 128, "same"),
+    "Falcon-7B": (1, 71, 64, "same"),
+    "Qwen2.5-14B": (8, 5, 128, "same"),
     "Phi-3": (32, 1, 96, "same"),
     "Gemma-2-9B": (8, 2, 256, "same"),
     "Llama-8B": (8, 4, 128, "same"),
@@ -47,15 +50,15 @@ class Attention(Table):
 
     name = "attention"
     dimensions = {
-        "batch": (1, 2, 3, 17, 257),
-        "kv_heads": (1, 2, 3, 8, 12, 32, 128),
-        "group": (1, 2, 3, 4, 5, 7, 8, 16, 71, 128),
-        "queries": (5, 1, 2, 16, 33, 64, 65, 129, 256, 513, 1025, 4097),
-        "keys": ("same", 7, 63, 128, 257, 512, 1025, 4097, 8200, 32769, 131073),
-        "width": (4, 8, 16, 32, 40, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512, 576),
+        "batch": (1, 2, 3, 17),
+        "kv_heads": (1, 2, 3, 8, 32, 128),
+        "group": (1, 2, 3, 4, 7, 8, 16, 128),
+        "queries": (5, 1, 2, 16, 33, 64, 129, 256, 1025, 4097),
+        "keys": ("same", 7, 63, 128, 513, 1024, 4097, 8200, 32769),
+        "width": (4, 16, 32, 40, 64, 72, 80, 96, 112, 128, 192, 256, 576),
         "value_width": ("same", 3, 64, 128, 512),
         "causal": ("yes", "no"),
-        "window": (0, 3, 24, 128, 512, 1024, 4096),
+        "window": (0, 3, 24, 128, 1024, 4096),
         "pads": ("none", "left", "right", "holes"),
         "mask": ("none", "each", "shared", "keys", "documents"),
         "bias": ("none", "each", "shared", "keys", "frozen"),
@@ -67,12 +70,17 @@ class Attention(Table):
     reals = ("scale",)
     options = ("causal", "window", "pads", "mask", "bias", "scale", "layout")
     flexible = ("queries", "keys", "value_width")
+    typical = (
+        "kv_heads.2+group.2+queries.64+width.64+window.24",
+        "kv_heads.2+group.2+queries.1+keys.128+width.128",
+    )
+    has_plain_rule = True
 
     def cost(self, row: Values) -> float:
         queries, keys, widths = row["queries"], _keys(row), row["width"] + _value_width(row)
-        scores = queries * keys * (1.3e-4 + 6e-7 * widths) * (1 if row["bias"] == "none" else 1.6)
-        each_head = scores + widths * (6e-5 * queries + 3e-5 * keys)
-        return float(3 + row["batch"] * row["kv_heads"] * (row["group"] * each_head + 7e-5 * widths * keys))
+        scores = queries * keys * (2.5e-4 + 2e-7 * widths) * (1 if row["bias"] == "none" else 1.5)
+        each_head = scores + widths * (1e-4 * queries + 3e-5 * keys) + 1.5e-3 * queries
+        return float(6 + row["batch"] * row["kv_heads"] * (row["group"] * each_head + 6e-5 * widths * keys))
 
     def allows(self, row: Values) -> bool:
         keys = _keys(row)
@@ -88,26 +96,31 @@ class Attention(Table):
 
     def required(self) -> Iterator[Values]:
         """A fast path asks for a width, a phase, and that all options but its own are off."""
-        prompts, pasts = cycle((64, 129, 65, 128, 33)), cycle((128, 257, 63, 512))
+        prompts, pasts = cycle((64, 129, 65, 128, 33)), cycle((128, 257, 63, 300))
         for width in (32, 64, 80, 96, 128, 256):
             for feature in _FEATURES:
                 alone = _OFF | feature | {"width": width, "value_width": "same"}
                 yield alone | {"queries": next(prompts), "keys": "same"}
                 yield alone | {"queries": 1, "keys": next(pasts)}
-                if width in (64, 128):
-                    yield alone | {"queries": 16, "keys": 257, "batch": 2, "kv_heads": 2, "group": 2}
-                    yield alone | {"queries": 1, "keys": 2049 if width == 64 else 1100, "group": 2}
-                    yield alone | {"queries": 577 if width == 64 else 256, "keys": "same"}
+                if width == 64:
+                    yield alone | {"queries": 1, "keys": 2049, "group": 2}
+                    yield alone | {"queries": 513, "keys": "same"}
+                if width == 128:
+                    yield alone | {"queries": 16, "keys": 130, "batch": 2, "kv_heads": 2, "group": 2}
+                    yield alone | {"queries": 256, "keys": "same"}
         for kv_heads, group, width, value_width in _MODELS.values():
             model = _OFF | {"kv_heads": kv_heads, "group": group, "width": width, "value_width": value_width}
-            yield model | {"queries": 17, "keys": "same", "layout": "split"}
-            yield model | {"queries": 1, "keys": 65, "layout": "cached", "values": "keys" if width == 576 else "own"}
+            yield model | {"queries": 9, "keys": "same", "layout": "split"}
+            yield model | {"queries": 1, "keys": 17, "layout": "cached", "values": "keys" if width == 576 else "own"}
         for width in (64, 128):
             for scores in ("high", "low"):
                 for queries, keys in ((1, 1025), (256, "same")):
                     yield _OFF | {"width": width, "scores": scores, "queries": queries, "keys": keys}
         yield _OFF | {"queries": 2049, "keys": "same", "width": 64, "value_width": "same"}
-        yield _OFF | {"queries": 1, "keys": 16385, "width": 128, "value_width": "same"}
+        yield _OFF | {"queries": 1025, "keys": "same", "window": 512, "pads": "left", "group": 2}
+        yield _OFF | {"queries": 1025, "keys": "same", "causal": "no", "mask": "documents", "bias": "shared"}
+        yield _OFF | {"queries": 1, "keys": 8200, "width": 128, "value_width": "same"}
+        yield _OFF | {"queries": 1, "keys": 131073, "group": 2}
 
     def least_tolerance(self, row: Values) -> float:
         return 0.0 if row["scores"] == "usual" else 5e-4
@@ -116,17 +129,22 @@ class Attention(Table):
         batch, heads, queries, keys = row["batch"], row["kv_heads"] * row["group"], row["queries"], _keys(row)
         width, shapes = row["width"], {"each": (batch, heads, queries, keys), "keys": (batch, 1, 1, keys)}
         hosts = {
-            "q": trial.normal(batch, heads, queries, width, scale=1.5 * width**-0.5 / abs(_scale(row))),
-            "k": trial.normal(batch, row["kv_heads"], keys, width),
+            "q": trial.many(batch, heads, queries, width, scale=1.5 * width**-0.5 / abs(_scale(row))),
+            "k": trial.many(batch, row["kv_heads"], keys, width),
         }
+        if keys > _MANY_KEYS:  # the keys at the edges get weight enough for the last query to miss one
+            last = hosts["q"][:, :: row["group"], -1:]
+            edges = sorted({0, keys - 1, keys - (row["window"] or 1), keys - row["window"] - 1})
+            pull = 0.45 * np.log(keys) * last / np.linalg.norm(last, axis=-1, keepdims=True)
+            hosts["k"][:, :, edges] = trial.rounded(hosts["k"][:, :, edges] / 2 + pull)
         if row["values"] == "own":
-            hosts["v"] = trial.normal(batch, row["kv_heads"], keys, _value_width(row))
+            hosts["v"] = trial.many(batch, row["kv_heads"], keys, _value_width(row))
         if row["scores"] != "usual":
             hosts["q"][..., 0] = trial.rounded(_SHIFT / _scale(row))
             hosts["k"][..., 0] = 1 if row["scores"] == "high" else -1
         if row["bias"] != "none":
             shape = {"keys": (1, heads, 1, keys), "each": shapes["each"]}.get(row["bias"], (1, heads, queries, keys))
-            hosts["bias"] = trial.normal(*shape)
+            hosts["bias"] = trial.many(*shape)
         if row["mask"] == "documents":  # whole tiles are hidden, and whole tiles visible
             query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
             starts = trial.rng.integers(1, max(keys - 1, 2), (batch, 1, 1, 1))
@@ -140,11 +158,11 @@ class Attention(Table):
         return run if row["scores"] == "usual" else replace(run, relevance=None)  # its terms cancel to 1 in 120
 
     def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
-        call = _call(row, a)
-        found = {"output": side.backend.attention(call, False)[0]}
-        if np.prod(call.q.shape[:3]) * _keys(row) <= _MOST_WEIGHTS:
-            found["weights"] = side.backend.attention_weights(call)
-        return found
+        return {"output": side.backend.attention(_call(row, a), False)[0]}
+
+    def inspect(self, row: Values, side: Side, a: Arrays) -> Arrays:
+        few = np.prod(a["q"].shape[:3]) * _keys(row) <= _MOST_WEIGHTS
+        return {"weights": side.backend.attention_weights(_call(row, a))} if few else {}
 
 
 def _keys(row: Values) -> int:

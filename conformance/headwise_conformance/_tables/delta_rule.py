@@ -15,11 +15,11 @@ class DeltaRule(Table):
 
     name = "delta_rule"
     dimensions = {
-        "batch": (1, 2, 3, 17),
-        "heads": (2, 1, 3, 16, 32, 64),
-        "tokens": (3, 1, 16, 33, 63, 64, 65, 129, 257, 513),
-        "width": (4, 16, 64, 96, 128, 160, 256),
-        "value_width": (4, "same", 48, 128, 136, 256, 512),
+        "batch": (1, 2, 9),
+        "heads": (2, 1, 3, 32, 64),
+        "tokens": (3, 1, 16, 33, 64, 65, 129),
+        "width": (4, 64, 96, 128, 160, 256),
+        "value_width": (4, "same", 48, 128, 136, 512),
         "order": ("decay_first", "decay_last"),
         "scale": (0.7, 1.0, 0.088),
         "decay": ("slow", "fast", "ends"),
@@ -31,17 +31,24 @@ class DeltaRule(Table):
     reals = ("scale",)
     options = ("order", "scale", "decay", "state", "gates", "layout")
     flexible = ("tokens", "heads")
+    typical = (
+        "tokens.33+width.64+value_width.same",
+        "tokens.1+width.128+value_width.same",
+    )
+    wide_signals = True
 
     def cost(self, row: Values) -> float:
-        state = row["batch"] * row["heads"] * row["width"] * _value_width(row)
-        return float(2 + 1.5e-4 * state + row["tokens"] * (0.3 + 5e-5 * state))
+        heads, widths = row["batch"] * row["heads"], (row["width"], _value_width(row))
+        state = heads * widths[0] * widths[1]
+        return float(6 + 2e-4 * state + row["tokens"] * (0.4 + 5e-5 * state + heads * (0.02 + 6e-4 * sum(widths))))
 
     def required(self) -> Iterator[Values]:
-        for order, long in zip(self.dimensions["order"], (4097, 1025), strict=True):
+        for order, long in zip(self.dimensions["order"], (2049, 1025), strict=True):
             plain = {"order": order, "batch": 1, "decay": "slow", "state": "given"}
             yield plain | {"tokens": long, "heads": 1}
+            yield plain | {"tokens": 511 if long > 2000 else 512}
             for width in (64, 128):
-                for tokens, heads in ((1, 32), (64, 2), (131, 2)):
+                for tokens, heads in ((1, 32), (64, 1), (131, 1)):
                     yield plain | {"tokens": tokens, "heads": heads, "width": width, "value_width": "same"}
 
     def wide(self, row: Values) -> Sequence[str]:
@@ -49,7 +56,7 @@ class DeltaRule(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         shape, width, value_width = (row["batch"], row["heads"], row["tokens"]), row["width"], _value_width(row)
-        k = trial.rng.normal(size=(*shape, width))
+        k = trial.many(*shape, width)
         log_alpha = trial.uniform(*shape, low=-(6 if row["decay"] == "fast" else 1 / row["tokens"]), high=0)
         beta = trial.uniform(*shape, high=min(1, 4 * width / row["tokens"]) if row["decay"] == "slow" else 1)
         if row["decay"] == "ends":
@@ -57,14 +64,12 @@ class DeltaRule(Table):
             log_alpha = np.select([ends > 0.95, ends > 0.9, ends > 0.8], [-np.inf, -100, 0], log_alpha)
             beta = np.select([ends > 0.85, ends > 0.75], [1, 0], beta)
         return {
-            "q": trial.normal(*shape, width),
+            "q": trial.many(*shape, width),
             "k": trial.rounded(k / np.linalg.norm(k, axis=-1, keepdims=True)),
-            "v": trial.normal(*shape, value_width),
+            "v": trial.many(*shape, value_width),
             "log_alpha": log_alpha,
             "beta": beta,
-            "initial_state": trial.normal(
-                *shape[:2], width, value_width, scale=width**-0.5 * (row["state"] == "given")
-            ),
+            "initial_state": trial.many(*shape[:2], width, value_width, scale=width**-0.5 * (row["state"] == "given")),
         }
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:

@@ -26,6 +26,9 @@ class Table(ABC):
     reals: those that may be any real number.
     options: those that change no shape. A backend may bake one into a compiled kernel, or branch on it.
     flexible: those that are moved to make a pair of other values valid or affordable.
+    typical: a prompt's call and a step's in a small model, as they are spelled. Sequences of calls always have these.
+    has_plain_rule: whether the kernels of relevance in gradient form give true gradients.
+    wide_signals: whether gradients come in float32 or better.
     """
 
     name: str
@@ -35,6 +38,9 @@ class Table(ABC):
     reals: Sequence[str] = ()
     options: Sequence[str] = ()
     flexible: Sequence[str] = ()
+    typical: Sequence[str]
+    has_plain_rule = False
+    wide_signals = False
 
     @abstractmethod
     def cost(self, row: Values) -> float:
@@ -49,8 +55,12 @@ class Table(ABC):
         """The forward pass, with reverse passes to follow."""
 
     def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
-        """The forward pass as inference runs it, if that can differ."""
+        """The outputs as inference gets them, if that can differ."""
         return self.start(row, side, a).outputs if self.is_step(row) else {}
+
+    def inspect(self, row: Values, side: Side, a: Arrays) -> Arrays:
+        """What else a backend can be asked about the call."""
+        return {}
 
     def is_step(self, row: Values) -> bool:
         """Whether a one-token step of a generation could make this call."""

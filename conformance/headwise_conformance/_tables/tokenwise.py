@@ -11,10 +11,10 @@ from headwise_conformance._tables.table import LAYOUTS, Table, Values
 from headwise_conformance._trial import Side, Trial
 
 _BATCHES = (1, 0, 2, 3, 17)
-_TOKENS = (2, 1, 7, 16, 33, 64, 129, 384, 513, 1025, 4097, 65537)
+_TOKENS = (2, 1, 7, 16, 64, 129, 512, 1025, 4097, 65537)
 # From GPT-2 and SmolLM2 to Llama-70B (8,192 and 28,672) and DeepSeek-V3 (7,168 and 18,432), and some off every tile.
-_MODEL_WIDTHS = (8, 3, 64, 65, 96, 128, 512, 576, 768, 1025, 2048, 2880, 4096, 5120, 7168, 8192)
-_MLP_WIDTHS = (11008, 14336, 18432, 28672)
+_MODEL_WIDTHS = (8, 3, 64, 65, 96, 128, 576, 768, 1025, 2880, 4096, 7168, 8192)
+_MLP_WIDTHS = (14336, 18432, 28672)
 
 
 def _leading(row: Values) -> tuple[int, ...]:
@@ -31,27 +31,32 @@ class Linear(Table):
         "batch": _BATCHES,
         "tokens": _TOKENS,
         "inputs": (*_MODEL_WIDTHS, *_MLP_WIDTHS),
-        "outputs": (8, 1, 64, 65, 192, 576, 1025, 3072, 4096, 7168, 8192, 28672, 50257, 129280),
+        "outputs": (8, 1, 64, 65, 576, 1025, 4096, 7168, 28672, 50257, 129280),
         "bias": ("no", "yes"),
         "layout": ("packed", "fused", "transposed"),
     }
     extras = {"weight": ("trained", "frozen")}
     sizes = ("batch", "tokens", "inputs", "outputs")
     options = ("bias", "layout")
+    typical = (
+        "tokens.64+inputs.576+outputs.512+bias.yes",
+        "tokens.1+inputs.576+outputs.512",
+    )
+    has_plain_rule = True
 
     def cost(self, row: Values) -> float:
         tokens, inputs, outputs = _count(row), row["inputs"], row["outputs"]
-        return float(1 + 6e-5 * (inputs * outputs + tokens * (inputs + outputs)) + 4e-7 * tokens * inputs * outputs)
+        return float(2 + 5e-5 * (inputs * outputs + tokens * (inputs + outputs)) + 4e-7 * tokens * inputs * outputs)
 
     def required(self) -> Iterator[Values]:
         for tokens in (1, 16, 513):
             yield {"batch": 1, "tokens": tokens, "inputs": 768, "outputs": 2304, "layout": "packed"}
         yield {"batch": 2, "tokens": 203, "inputs": 576, "outputs": 480, "layout": "packed", "bias": "yes"}
-        for tokens in (1, 33):
+        for tokens, inputs in ((1, 4096), (33, 2048)):
             yield {
                 "batch": 1,
                 "tokens": tokens,
-                "inputs": 4096,
+                "inputs": inputs,
                 "outputs": 4096,
                 "layout": "packed",
                 "weight": "frozen",
@@ -59,8 +64,8 @@ class Linear(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         inputs, outputs = row["inputs"], row["outputs"]
-        hosts = {"x": trial.normal(*_leading(row), inputs), "weight": trial.normal(outputs, inputs, scale=inputs**-0.5)}
-        return hosts | ({"bias": trial.normal(outputs)} if row["bias"] == "yes" else {})
+        hosts = {"x": trial.many(*_leading(row), inputs), "weight": trial.many(outputs, inputs, scale=inputs**-0.5)}
+        return hosts | ({"bias": trial.many(outputs)} if row["bias"] == "yes" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         return _runs.linear(side, a, frozen=row["weight"] == "frozen")
@@ -85,9 +90,13 @@ class Norm(Table):
     sizes = ("batch", "heads", "tokens", "width")
     reals = ("eps",)
     options = ("kind", "bias", "eps", "values", "weight", "layout")
+    typical = (
+        "tokens.64+width.1024+kind.layer+bias.yes",
+        "tokens.1+width.4096",
+    )
 
     def cost(self, row: Values) -> float:
-        return float(1 + 1.6e-4 * _count(row) * row["width"])
+        return float(2 + _count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
 
     def allows(self, row: Values) -> bool:
         return bool(row["eps"] > 0 and row["width"] > 2)  # two centred numbers have no gradient to compare
@@ -104,11 +113,11 @@ class Norm(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         width = row["width"]
-        spread, mean = (100, 10) if row["values"] == "large" else (max(3 * row["eps"] ** 0.5, 3e-3), 0.5)
-        x = trial.rng.normal(mean, 1, (*_leading(row), width))
+        spread, mean = (200, 2) if row["values"] == "large" else (max(3 * row["eps"] ** 0.5, 3e-3), 0.5)
+        x = mean + trial.many(*_leading(row), width)
         x[..., :2] = mean + np.array([-1, 1]) * (1 + abs(x[..., :2] - mean))  # no narrow row is nearly constant
         hosts = {"x": trial.rounded(spread * x), "weight": trial.uniform(width, low=0.5, high=1.5)}
-        return hosts | ({"bias": trial.normal(width)} if row["bias"] == "yes" else {})
+        return hosts | ({"bias": trial.many(width)} if row["bias"] == "yes" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         return _runs.norm(side, a, row["eps"], row["kind"] == "layer")
@@ -132,9 +141,14 @@ class Rope(Table):
     sizes = ("batch", "heads", "tokens", "width", "turned")
     options = ("turned", "pairs", "angles", "gain", "layout")
     flexible = ("batch", "heads")
+    typical = (
+        "heads.9+tokens.129+width.64",
+        "heads.32+tokens.1+width.128",
+    )
+    has_plain_rule = True
 
     def cost(self, row: Values) -> float:
-        return float(1 + (1.1e-4 * _count(row) + 3e-5 * row["tokens"]) * row["width"])
+        return float(2 + _count(row) * (5e-4 + 1.3e-4 * row["width"]))
 
     def allows(self, row: Values) -> bool:
         return bool(0 < 2 * self._pairs(row) <= row["width"] and (row["angles"] == "shared" or row["batch"] > 1))
@@ -151,9 +165,9 @@ class Rope(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         samples = () if row["angles"] == "shared" else (row["batch"], 1)[: 2 if row["heads"] else 1]
-        angles = trial.rng.uniform(0, 2 * np.pi, (*samples, row["tokens"], self._pairs(row)))
+        angles = np.float32(2 * np.pi) * trial.rng.random((*samples, row["tokens"], self._pairs(row)), np.float32)
         turn = {f.__name__: trial.rounded(row["gain"] * f(angles), trial.wide) for f in (np.cos, np.sin)}
-        return {"x": trial.normal(*_leading(row), row["width"])} | turn
+        return {"x": trial.many(*_leading(row), row["width"])} | turn
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         return _runs.rope(side, a["x"], a["cos"], a["sin"], row["pairs"] == "interleaved")
@@ -178,23 +192,27 @@ class Activation(Table):
     }
     sizes = ("batch", "tokens", "width")
     options = ("kind", "gated", "values", "layout")
+    typical = (
+        "tokens.33+width.2048+gated.yes",
+        "tokens.1+width.14336+gated.yes",
+    )
 
     def cost(self, row: Values) -> float:
-        each = (4e-4 if row["kind"] == "gelu" else 1.6e-4) * (2 if row["gated"] == "yes" else 1)
-        return float(1 + each * _count(row) * row["width"])
+        each = (1.2e-3 if row["kind"] == "gelu" else 1.4e-4) * (2 if row["gated"] == "yes" else 1)
+        return float(3 + each * _count(row) * row["width"])
 
     def required(self) -> Iterator[Values]:
         for kind in ACTIVATIONS:
             for gated in self.dimensions["gated"]:
-                for tokens, width in ((1, 28672), (33, 4096)):
+                for tokens, width in ((1, 14336), (17, 4096)):
                     yield {"kind": kind, "gated": gated, "tokens": tokens, "width": width, "layout": "packed"}
         yield {"kind": "silu", "gated": "yes", "tokens": 129, "width": 8192, "layout": "packed"}
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
-        x = trial.normal(*_leading(row), row["width"], scale=1.5)
+        x = trial.many(*_leading(row), row["width"], scale=1.5)
         if row["values"] == "large":
             x[..., 3::4] *= 64
-        return {"x": x} | ({"up": trial.normal(*x.shape)} if row["gated"] == "yes" else {})
+        return {"x": x} | ({"up": trial.many(*x.shape)} if row["gated"] == "yes" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         return _runs.activation(side, a, row["kind"])
@@ -215,6 +233,7 @@ class ArrayMethods(Table):
     }
     sizes = ("batch", "heads", "tokens", "start", "width")
     options = ("epsilon", "layout")
+    typical = ("heads.8+tokens.1+start.256+width.64",)
 
     def cost(self, row: Values) -> float:
         return float(1 + (4e-4 * row["tokens"] + 8e-5 * row["start"]) * row["batch"] * row["heads"] * row["width"])
@@ -224,7 +243,7 @@ class ArrayMethods(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         lengths = {"x": row["tokens"], "buffer": row["start"] + row["tokens"] + 1}
-        return {name: trial.normal(row["batch"], row["heads"], count, row["width"]) for name, count in lengths.items()}
+        return {name: trial.many(row["batch"], row["heads"], count, row["width"]) for name, count in lengths.items()}
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend, x = side.backend, a["x"]

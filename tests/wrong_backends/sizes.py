@@ -1,0 +1,98 @@
+"""Faults in paths that only the sizes of real models take."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.backend import ReferenceBackend
+from wrong_backends import WithFloat16, wrong
+
+
+def is_fast(call):
+    return call.q.shape[3] == call.v.shape[3] and call.q.shape[3] in (64, 128)
+
+
+@wrong("sizes", "kernel.attention/*width.64+window")
+class FastPathDropsTheWindow(ReferenceBackend):
+    def attention(self, call, keep):
+        if is_fast(call) and call.visibility.is_banded and call.bias is None:
+            call = replace(call, visibility=replace(call.visibility, window=None))
+        return super().attention(call, keep)
+
+
+@wrong("sizes", "kernel.attention/*width.128+mask")
+class FastPathDropsTheMaskAndTheBias(ReferenceBackend):
+    def attention(self, call, keep):
+        if is_fast(call):
+            call = replace(call, visibility=replace(call.visibility, mask=None), bias=None)
+        return super().attention(call, keep)
+
+
+@wrong("sizes", "kernel.attention/*width.64+pads*/float16")
+class HalfPrecisionBackwardIgnoresPads(WithFloat16):
+    def attention_backward(self, grad, call, out, saved, want_bias):
+        if is_fast(call) and grad.dtype == np.float16:
+            call = replace(call, visibility=replace(call.visibility, key_mask=None))
+        return super().attention_backward(grad, call, out, saved, want_bias)
+
+
+@wrong("sizes", "kernel.attention/*width.96")
+class ScaleOf128AtWidth96(ReferenceBackend):
+    def attention(self, call, keep):
+        return super().attention(replace(call, scale=128**-0.5) if call.q.shape[3] == 96 else call, keep)
+
+
+@wrong("sizes", "kernel.attention/*kv_heads.8+group.8")
+class HeadIndexOfFourBits(ReferenceBackend):
+    def attention(self, call, keep):
+        return super().attention(replace(call, q=call.q[:, np.arange(call.q.shape[1]) & 15]), keep)
+
+
+@wrong("sizes", "kernel.attention/*keys.32769")
+class KeyIndexOf15BitsOnTheWayBack(ReferenceBackend):
+    def attention_backward(self, grad, call, out, saved, want_bias):
+        misread = replace(call, v=call.v[:, :, np.arange(call.v.shape[2]) % 2**15])
+        return super().attention_backward(grad, misread, out, saved, want_bias)
+
+
+@wrong("sizes", "kernel.attention/*scores.high")
+class FastPathSkipsTheMaximum(ReferenceBackend):
+    def attention(self, call, keep):
+        out, saved = super().attention(call, keep)
+        if is_fast(call) and call.q.shape[1] == call.k.shape[1]:
+            total = np.exp(call.scale * call.q @ call.k.mT).sum(axis=-1, keepdims=True)
+            out = out * total / total
+        return out, saved
+
+
+@wrong("sizes", "kernel.norm/*width.4096")
+class NormBackwardStopsAt2048Channels(ReferenceBackend):
+    def norm_backward(self, grad, x, weight, inverse_std, center):
+        d_x = super().norm_backward(grad, x, weight, inverse_std, center)
+        d_x[..., 2048:] = 0
+        return d_x
+
+
+@wrong("sizes", "kernel.linear/*outputs.129280")
+class OutputIndexOf16Bits(ReferenceBackend):
+    def linear(self, x, weight, bias):
+        return super().linear(x, weight[np.arange(len(weight)).astype(np.uint16)], bias)
+
+
+@wrong("sizes", "kernel.rope/*tokens.8193")
+class AnglesFromATableOf8192(ReferenceBackend):
+    def rope(self, x, cos, sin, interleaved):
+        rows = np.minimum(np.arange(cos.shape[-2]), 8191)
+        return super().rope(x, cos[..., rows, :], sin[..., rows, :], interleaved)
+
+
+@wrong("sizes", "kernel.activation/*kind.gelu+")
+class WideGeluByItsApproximation(ReferenceBackend):
+    def gated_activation(self, gate, up, kind):
+        return super().gated_activation(gate, up, "gelu_tanh" if kind == "gelu" and up.shape[-1] > 2048 else kind)
+
+
+@wrong("sizes", "kernel.arrays/*start.32768")
+class CacheWrapsAt32768(ReferenceBackend):
+    def write_rows(self, buffer, start, rows):
+        return super().write_rows(buffer, start % 2**15, rows)
