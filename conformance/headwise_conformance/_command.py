@@ -128,6 +128,7 @@ def _selection(
     until: str | None,
 ) -> "Selection":
     from headwise_conformance import _last_failed, _reports
+    from headwise_conformance._model_calls import of_model
     from headwise_conformance._runner import chosen_seed
     from headwise_conformance._selection import Selection
 
@@ -138,8 +139,6 @@ def _selection(
         raise ConfigError("--text or --image, but not both, is the input of --model")
     selection = Selection(patterns, exclude, max_size, quick, chosen_seed(seed, minutes), minutes, until=until)
     if model is not None:
-        from headwise_conformance._model_calls import of_model
-
         return of_model(selection, model, image or text)
     if not given:
         return selection

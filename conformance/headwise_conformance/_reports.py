@@ -61,7 +61,7 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
     if notes := [printable(f"{r.name}: {r.message}") for r in report.results if r.status == "passed" and r.message]:
         click.echo("\n".join(["", *notes]))
     counts = ", ".join(f"{count} {_WORDS.get(status, status)}" for status, count in report.counts.items() if count)
-    counts = ", ".join(filter(None, [counts, report.not_run and f"{report.not_run} not run"])) or "no results"
+    counts = ", ".join(filter(None, [counts, f"{report.not_run} not run" if report.not_run else ""])) or "no results"
     seconds = sum(result.seconds for result in report.results)
     if "--seed" in report.selection:
         counts += f", drawn with --seed {report.selection[report.selection.index('--seed') + 1]}"

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import headwise as hw
 from headwise.checks import positive_number, whole_number
-from headwise.services import Device
+from headwise.services import Device, PathLike
 from headwise.services import progress as show_progress
 from headwise_conformance import _drawn
 from headwise_conformance._case import Case
+from headwise_conformance._model_calls import of_model
 from headwise_conformance._reruns import Reruns
 from headwise_conformance._results import Report, Result, shown
 from headwise_conformance._selection import Patterns, Selection, by_name, listed
@@ -38,8 +39,8 @@ def run(
     seed: int | None = None,
     minutes: float | None = None,
     shrink: bool = False,
-    model: object = None,
-    model_input: object = None,
+    model: PathLike | None = None,
+    model_input: PathLike | None = None,
 ) -> Report:
     """Run the cases that `cases` gives for these arguments, on a device's name or a backend.
 
@@ -48,14 +49,12 @@ def run(
         jobs: how many worker processes to run them in, for a device that is given by name. With 0 they run here.
         seed, minutes: run other rows of the tables in their place: one covering set, or as many as there is time for.
         shrink: find a smaller case for failed rows of the tables. `seed`, `minutes` and `model` imply it.
-        model, model_input: run in their place the calls that this model, or model's name, makes on a text or image.
+        model, model_input: run in their place the calls that this checkpoint makes on a text, or an image's `Path`.
 
     A selection with no case that the device can run raises `ConfigError`.
     """
     selection = Selection(listed(pattern), listed(exclude), max_size, quick, chosen_seed(seed, minutes), minutes)
     if model is not None:
-        from headwise_conformance._model_calls import of_model
-
         selection = of_model(selection, model, model_input)
     session = Session(device, selection, jobs, exitfirst=exitfirst, shrink=shrink or model is not None)
     session.run(progress)

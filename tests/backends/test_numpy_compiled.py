@@ -39,9 +39,17 @@ def python(code, **environment):
 
 
 def test_conformance_holds_at_every_size():
-    report = headwise_conformance.run(COMPILED)
+    written = headwise_conformance.cases(exclude=["sizes/kernel", "calls/"])
+    report = headwise_conformance.run(
+        COMPILED, [case.name for case in written + headwise_conformance.cases(quick=True)]
+    )
     assert report.failures == []
     assert report.counts["passed"] > 1000
+
+
+@pytest.mark.large
+def test_every_row_of_the_tables_passes():
+    assert headwise_conformance.run(COMPILED, ["sizes/kernel", "calls/"]).failures == []
 
 
 @settings(deadline=None, derandomize=True, max_examples=80)
@@ -145,7 +153,7 @@ halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)[None]
 matrix = Matrix.of(NarrowWeight(halves.view(np.uint16), "float16"))
 found = product(Workers(), np.ones((1, 1), np.float32), matrix, None)
 np.testing.assert_array_equal(found, halves.astype(np.float32))
-report = headwise_conformance.run("numpy", ["model_size", "kernel.attention*1025*float32"])
+report = headwise_conformance.run("numpy", ["model_size", "kernel.attention.*1025*float32"])
 print(loops("linear").LANES, report.failures)
 """
     assert python(code, **as_on(tmp_path, "x86-64", ["sse2"])) == "16 []"

@@ -1,4 +1,4 @@
-"""The whole suite, as the installed command, on every backend that needs no GPU."""
+"""The suite, as the installed command, on every backend that needs no GPU."""
 
 import json
 import subprocess
@@ -6,14 +6,34 @@ import sys
 
 import pytest
 
-from support import DEVICES
+WRITTEN = "--exclude sizes/kernel --exclude calls/"
 
 
-@pytest.mark.parametrize("device", [*DEVICES, "example"])
-def test_every_case_passes(device, tmp_path):
-    command = [sys.executable, "-m", "headwise", "conformance", device, "--json"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+def passed(folder, *arguments):
+    command = [sys.executable, "-m", "headwise", "conformance", *arguments, "--json"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     report = json.loads(result.stdout)
     assert [case for case in report["results"] if case["status"] not in ("passed", "unsupported")] == []
-    assert report["counts"]["passed"] > 2500
     assert result.returncode == 0
+    return report["counts"]["passed"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "least"),
+    [
+        ("numpy", 3500),
+        (f"reference {WRITTEN}", 1700),
+        (f"torch {WRITTEN}", 3000),
+        ("torch --quick -k sizes/kernel -k calls/", 100),
+        (f"example {WRITTEN} -k /float32", 850),
+        ("example --quick -k sizes/kernel -k calls/ --max-size 1024", 50),
+    ],
+)
+def test_the_cases_pass(arguments, least, tmp_path):
+    assert passed(tmp_path, *arguments.split()) > least
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("device", ["reference", "torch", "example"])
+def test_every_case_passes(device, tmp_path):
+    assert passed(tmp_path, device) > 3500

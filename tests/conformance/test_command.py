@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -13,7 +14,8 @@ import headwise_conformance as conformance
 from headwise import _devices, _registry
 from headwise.backend import ReferenceBackend
 from headwise.plugins import BackendInfo
-from support import run_command
+from headwise_conformance._reports import as_json
+from support import ROOT, run_command
 
 LINEAR = "forward/linear/oracle"
 
@@ -49,7 +51,7 @@ def install(monkeypatch):
 
 
 def report(*arguments):
-    result = run_command("conformance", *arguments, "--json")
+    result = run_command("conformance", *arguments, "--json", "--jobs", 0)
     return result.exit_code, json.loads(result.stdout, parse_constant=pytest.fail)
 
 
@@ -99,7 +101,7 @@ def test_a_backend_that_raises_fails_that_case_and_the_run_goes_on(install):
 
 def test_a_long_list_of_failures_is_cut_and_shows_every_group(install):
     install(Raising)
-    text = run_command("conformance", "trial", "-k", "kernel.linear").stdout
+    text = run_command("conformance", "trial", "-k", "kernel.linear.").stdout
     assert text.count("rerun:") == 20
     assert "more failures are shown by --verbose" in text
     assert "FAILED determinism/" in text
@@ -138,6 +140,15 @@ def test_an_expected_failure_needs_a_pattern_and_a_reason(install, declared):
         (["reference", "-k", "no such [case"], "no case matches 'no such [case'"),
         (["--list", "-k", "unheard_of"], "no case matches"),
         (["reference", "-k", "1025", "--max-size", "9"], "a size of at most 9"),
+        (["--list", "-k", "model_size", "--quick"], "among those of --quick"),
+        (["--list", "-k", LINEAR, "--exclude", "oracle"], "outside 'oracle'"),
+        (["--list", "-k", LINEAR, "--until", "forward"], "the whole name of a selected case"),
+        (["--list", "--seed", "1", "--quick"], "no other source of cases"),
+        (["--list", "--minutes", "nan"], "minutes must be a finite number"),
+        (["--list", "--text", "Hello"], "the input of --model"),
+        (["--list", "--last-failed", "--model", "any"], "give one of them"),
+        (["reference", "--last-failed"], "no failure of 'reference' is on record"),
+        (["reference", "--failed-in", "missing.json"], "cannot read missing.json"),
         (["reference", "-k", "bfloat16"], "it declares float32, float64"),
         (["reference", "--junit", "missing/folder/report.xml"], "cannot write"),
     ],
@@ -166,6 +177,72 @@ def test_junit(install, tmp_path):
     assert verdicts["forward/linear/float64"] == [("skipped", "expected")]
     assert verdicts["forward/linear/float16"] == [("skipped", "unsupported")]
     assert "no <linear>" in root.find(".//failure").text
+
+
+def test_a_report_opens_as_it_was_written(install, tmp_path):
+    install(ReferenceBackend, linear=lambda self, x, weight, bias: x @ weight.T * float("nan"))
+    (path := tmp_path / "report.json").write_text(
+        json.dumps(report("trial", "-k", "forward/linear/float")[1]), "utf-16"
+    )
+    opened, again = conformance.load_report(path), conformance.run("trial", "forward/linear/float")
+    assert [replace(r, seconds=0) for r in opened.results] == [replace(r, seconds=0) for r in again.results]
+    assert (opened.selection, opened.ok) == (again.selection, False)
+
+
+def test_a_report_of_the_first_release_opens_whole_and_its_failures_run_again():
+    path = ROOT / "tests" / "data" / "conformance_v1.json"
+    stored, opened = json.loads(path.read_text()), conformance.load_report(path)
+    assert all(stored["counts"].values())
+    written = json.loads(json.dumps(as_json(opened, stored["device"])))
+    assert all(old.items() <= new.items() for old, new in zip(stored.pop("results"), written["results"], strict=True))
+    assert stored.items() <= written.items()
+    status, found = report("reference", "--failed-in", path)
+    assert (status, [r["name"] for r in found["results"]]) == (0, [r.name for r in opened.failures[1:]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not the JSON report"),
+        ("[]", "not the JSON report"),
+        ('{"format_version": 1, "stages": []}', "it has no 'results'"),
+        ('{"format_version": 1, "device": "x", "results": [{"name": 1, "status": "passed"}]}', "no name"),
+        ('{"format_version": 2}', "format version 2"),
+    ],
+)
+def test_another_file_is_refused(tmp_path, text, message):
+    (path := tmp_path / "report.json").write_text(text)
+    with pytest.raises(hw.FormatError, match=message):
+        conformance.load_report(path)
+
+
+def test_exitfirst_counts_what_it_left():
+    found = conformance.run(Skewed(), [f"{LINEAR}/float32", f"{LINEAR}/float64"], exitfirst=True)
+    assert ([result.status for result in found.results], found.not_run) == (["failed"], 1)
+
+
+def test_last_failed_keeps_a_failure_until_it_has_passed(install):
+    def last_failed():
+        return run_command("conformance", "trial", "--last-failed", "--list").stdout.split()
+
+    install(Skewed)
+    report("trial", "-k", LINEAR, "-k", "forward/softmax/oracle")
+    report("trial", "-k", "forward/softmax/oracle")
+    assert last_failed() == [f"{LINEAR}/float32", f"{LINEAR}/float64"]
+    install(ReferenceBackend)
+    assert report("trial", "--last-failed", "-k", "float32")[1]["counts"]["passed"] == 1
+    assert last_failed() == [f"{LINEAR}/float64"]
+
+
+def test_ctrl_c_in_this_process_is_reported_by_the_command_and_raised_by_run(install):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    install(ReferenceBackend, linear=interrupt)
+    status, found = report("trial", "-k", "forward/softmax/float32", "-k", f"{LINEAR}/float32")
+    assert (status, found["ok"], found["interrupted"]) == (130, False, [f"{LINEAR}/float32"])
+    with pytest.raises(KeyboardInterrupt):
+        conformance.run("trial", LINEAR)
 
 
 def test_list():

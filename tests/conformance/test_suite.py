@@ -20,14 +20,41 @@ from headwise_conformance._case import Case, matches
 from headwise_conformance._oracle.multi_head import MultiHead
 from headwise_conformance._oracle.pointwise import Rope
 from headwise_conformance._oracle.rules import Rule
-from headwise_conformance._runner import run_case
+from headwise_conformance._quick import QUICK
+from headwise_conformance._verdicts import run_case
 from support import ROOT, figures
 
 
 def test_a_name_selects_its_own_case_alone():
     names = [case.name for case in conformance.cases()]
-    listing = "\n".join(names)
-    assert [name for name in names if listing.count(name) != 1] == []
+    assert len(set(names)) == len(names)
+    assert all(conformance.cases(name) == [case] for name, case in zip(names, conformance.cases(), strict=True))
+
+
+def test_every_released_name_still_selects_its_case():
+    for check, dtypes in figures("conformance_names_v1").items():
+        for name in (f"{check}/{dtype}" for dtype in dtypes.split()):
+            assert [case.name for case in conformance.cases(name)] == [name]
+
+
+def test_a_superseded_case_runs_only_for_a_pattern_that_matches_no_other():
+    old = "forward/kernel.attention.causal.1025/float32"
+    for pattern, has_it in (("", False), ("forward/kernel.attention", False), ("attention.causal.1025", True)):
+        assert (old in [case.name for case in conformance.cases(pattern)]) == has_it
+
+
+def test_exclusion_and_the_order_of_whole_names():
+    kept = conformance.cases("forward/linear/", exclude=["oracle", "FLOAT16"])
+    assert [case.name for case in kept] == ["forward/linear/float32", "forward/linear/float64"]
+    assert conformance.cases([case.name for case in kept[::-1]]) == kept[::-1]
+    assert len(conformance.cases("past_int32", exclude="float64")) == 3
+
+
+def test_the_quick_list_is_short_and_part_of_the_suite():
+    quick = conformance.cases(quick=True)
+    assert len(QUICK) == len(quick) <= 300
+    assert set(quick) <= set(conformance.cases())
+    assert {case.group for case in quick} == {case.group for case in conformance.cases()}
 
 
 @given(st.text("ab/*", max_size=6), st.text("ab/", max_size=8))
@@ -40,21 +67,8 @@ def test_cases_past_int32_run_only_when_named():
     assert len(conformance.cases("past_int32")) == 4
 
 
-@pytest.mark.parametrize("kernel", ["linear", "rms_norm", "layer_norm", "rope", "gated_activation", "attention"])
-@pytest.mark.parametrize("group", ["forward", "gradient", "relevance"])
-def test_kernels_are_tried_around_each_tile_size_in_every_dtype(kernel, group):
-    tried = {(case.size, case.dtype) for case in conformance.cases(f"{group}/kernel.{kernel}.")}
-    assert tried >= {
-        (tile + step, dtype) for tile in (8, 64, 512, 1024) for step in (-1, 1) for dtype in TOLERANCES
-    } - {
-        (7, dtype)
-        for dtype in TOLERANCES
-        if kernel == "attention"  # its heads are 8 wide, so that case has size 8
-    }
-
-
 def test_inputs_are_seeded_by_the_case_alone():
-    together = conformance.run("reference", "forward/kernel.linear.width_6").results
+    together = conformance.run("reference", "sizes/kernel.linear/*float32", max_size=65).results
     (alone,) = conformance.run("reference", together[4].name).results
     assert (alone.error, alone.index) == (together[4].error, together[4].index)
     assert alone.error > 0

@@ -1,4 +1,4 @@
-"""The suite has teeth: each wrong backend is caught by the group that is meant for it."""
+"""The suite has teeth: each wrong backend is caught in the quick list, by the group that is meant for it."""
 
 import pytest
 
@@ -11,7 +11,7 @@ WRONG = wrong_backends()
 @pytest.mark.parametrize("name", WRONG)
 def test_caught_by_its_own_group(name):
     wrong = WRONG[name]
-    failures = conformance.run(wrong.backend(), wrong.pattern).failures
+    failures = conformance.run(wrong.backend(), wrong.pattern, quick=True).failures
     # A verdict on what it computed: a slip in the wrong backend's own code would only raise.
     assert [failure for failure in failures if failure.group == wrong.group and not failure.trace], failures
 
@@ -22,7 +22,17 @@ def test_every_group_has_wrong_backends():
 
 
 def test_the_same_cases_pass_without_the_faults():
-    assert conformance.run(WithFloat16(), [wrong.pattern for wrong in WRONG.values()]).failures == []
+    assert conformance.run(WithFloat16(), [wrong.pattern for wrong in WRONG.values()], quick=True).ok
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", [name for name, wrong in WRONG.items() if wrong.group in ("sizes", "calls")])
+def test_the_drawn_rows_catch_it_without_the_quick_list(name):
+    quick, wrong = set(conformance.cases(quick=True)), WRONG[name]
+    kernel = wrong.only.partition("/*")[0]
+    drawn = [case.name for case in conformance.cases(f"{wrong.group}/{kernel}/") if case not in quick]
+    (failure,) = conformance.run(wrong.backend(), drawn, exitfirst=True).failures
+    assert not failure.trace
 
 
 @pytest.mark.parametrize(
@@ -32,7 +42,10 @@ def test_the_same_cases_pass_without_the_faults():
         ("ProductRuleWithoutItsTwo", "gradient/multi_head.plain"),
         ("Float64InFloat32", "forward/multi_head.plain*float32"),
         ("NoMaskOnLaterCachedCalls", "forward/multi_head.causal/oracle"),
-        ("OnlineSoftmaxForgetsToRescale", "forward/kernel.attention.full.65"),
+        ("OnlineSoftmaxForgetsToRescale", "sizes/kernel.attention/queries.128+causal.no/float32"),
+        ("FastPathDropsTheWindow", "sizes/kernel.attention/queries.64+width.96+window.24/float32"),
+        ("PackedWeightCachedByIdentity", "sizes/kernel.linear/inputs.576+outputs.512/float32"),
+        ("OneScratchArrayForAllThreads", "calls/varied/kernel.linear/plain/float32"),
     ],
 )
 def test_a_fault_fails_only_where_it_shows(name, spared):

@@ -125,7 +125,7 @@ class _Call:
 
 
 def _least_scales(truth: _Found) -> dict[str, float]:
-    """A signal is a sum, whose terms may cancel: by chance where it has few numbers, or because a query sees one key."""
+    """A signal is a sum, whose terms may cancel: by chance among few numbers, or because a query sees one key."""
     scales = {name: scale_of(array) for name, array in truth.arrays.items()}
     largest, least = max(scales.values(), default=0), {}
     for name, array in truth.arrays.items():

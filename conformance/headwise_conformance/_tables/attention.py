@@ -1,12 +1,13 @@
 """The table of the attention kernels."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
-from headwise.backend import AttentionCall, Visibility
+from headwise.backend import Array, AttentionCall, Visibility
 from headwise_conformance import _runs
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._tables.table import LAYOUTS, Table, Values
@@ -82,14 +83,13 @@ class Attention(Table):
         each_head = scores + widths * (1e-4 * queries + 3e-5 * keys) + 1.5e-3 * queries
         return float(6 + row["batch"] * row["kv_heads"] * (row["group"] * each_head + 6e-5 * widths * keys))
 
+    def is_valid(self, row: Values) -> bool:
+        fits = row["values"] == "own" or _value_width(row) <= row["width"]
+        return bool(fits and (row["causal"] == "yes" or not row["window"]))
+
     def allows(self, row: Values) -> bool:
-        keys = _keys(row)
-        return bool(
-            row["kv_heads"] * row["group"] <= _MOST_HEADS
-            and keys > max(row["window"], 1)
-            and (row["causal"] == "yes" or not row["window"])
-            and (row["values"] == "own" or _value_width(row) <= row["width"])
-        )
+        telling = row["kv_heads"] * row["group"] <= _MOST_HEADS and _keys(row) > max(row["window"], 1)
+        return bool(telling and self.is_valid(row))
 
     def is_step(self, row: Values) -> bool:
         return bool(row["queries"] == 1)
@@ -134,7 +134,9 @@ class Attention(Table):
         }
         if keys > _MANY_KEYS:  # the keys at the edges get weight enough for the last query to miss one
             last = hosts["q"][:, :: row["group"], -1:]
-            edges = sorted({0, keys - 1, keys - (row["window"] or 1), keys - row["window"] - 1})
+            edges = sorted(
+                {max(edge, 0) for edge in (0, keys - 1, keys - (row["window"] or 1), keys - row["window"] - 1)}
+            )
             pull = 0.45 * np.log(keys) * last / np.linalg.norm(last, axis=-1, keepdims=True)
             hosts["k"][:, :, edges] = trial.rounded(hosts["k"][:, :, edges] / 2 + pull)
         if row["values"] == "own":
@@ -165,6 +167,33 @@ class Attention(Table):
         return {"weights": side.backend.attention_weights(_call(row, a))} if few else {}
 
 
+def row_of(call: AttentionCall) -> Values:
+    """The row with this call's shapes and options, and the kind of mask, pads and bias that it has."""
+    seen, (batch, heads, queries, width), (kv_heads, keys) = call.visibility, call.q.shape, call.k.shape[1:3]
+
+    def kind(array: Array | None) -> str:
+        if array is None:
+            return "none"
+        return "keys" if array.shape[2] < queries else "each" if array.shape[0] > 1 else "shared"
+
+    return {
+        "batch": batch,
+        "kv_heads": kv_heads,
+        "group": heads // kv_heads,
+        "queries": queries,
+        "keys": "same" if keys == queries else keys,
+        "width": width,
+        "value_width": "same" if call.v.shape[3] == width else call.v.shape[3],
+        "causal": "yes" if seen.causal else "no",
+        "window": seen.window or 0,
+        "pads": "none" if seen.key_mask is None else "holes" if seen.first_key is None else "left",
+        "mask": kind(seen.mask),
+        "bias": kind(call.bias),
+        "scale": "usual" if math.isclose(call.scale, width**-0.5) else float(call.scale),
+        "values": "keys" if np.may_share_memory(call.k[0, 0, 0], call.v[0, 0, 0]) else "own",
+    }
+
+
 def _keys(row: Values) -> int:
     return int(row["queries"] if row["keys"] == "same" else row["keys"])
 
@@ -182,7 +211,7 @@ def _pads(row: Values, trial: Trial) -> dict[str, Host]:
     batch, queries, keys = row["batch"], row["queries"], _keys(row)
     if row["pads"] == "holes":
         return {"key_mask": trial.rng.random((batch, keys)) < 0.7}
-    count = trial.rng.integers(1, keys * 3 // 4 + 1, (batch, 1))
+    count = trial.rng.integers(1, max(keys * 3 // 4, 1) + 1, (batch, 1))
     real = np.arange(keys) >= count if row["pads"] == "left" else np.arange(keys) < keys - count
     own = np.clip(np.arange(keys - queries, keys), 0, None)
     seeing = real[:, own] | (own == keys - 1)

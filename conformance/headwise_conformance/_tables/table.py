@@ -66,9 +66,13 @@ class Table(ABC):
         """Whether a one-token step of a generation could make this call."""
         return bool(row["tokens"] == 1)
 
-    def allows(self, row: Values) -> bool:
-        """Whether the values go together, and each has an effect."""
+    def is_valid(self, row: Values) -> bool:
+        """Whether the values make a call."""
         return True
+
+    def allows(self, row: Values) -> bool:
+        """Whether the row is worth drawing: it is valid, and each value has an effect."""
+        return self.is_valid(row)
 
     def required(self) -> Iterable[Values]:
         """Sets of more than two values that must meet, whatever they cost."""
@@ -83,7 +87,7 @@ class Table(ABC):
         return 0.0
 
     def size(self, row: Values) -> int:
-        return max(row[name] for name in self.sizes if isinstance(row[name], int))
+        return int(max(row[name] for name in self.sizes if isinstance(row[name], int)))
 
     @cached_property
     def plainest(self) -> Values:
@@ -109,4 +113,4 @@ class Table(ABC):
                 row[name] = float(word)
             else:
                 return None
-        return row if self.allows(row) else None
+        return row if self.is_valid(row) else None

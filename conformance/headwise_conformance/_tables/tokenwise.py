@@ -98,7 +98,7 @@ class Norm(Table):
     def cost(self, row: Values) -> float:
         return float(2 + _count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
 
-    def allows(self, row: Values) -> bool:
+    def is_valid(self, row: Values) -> bool:
         return bool(row["eps"] > 0 and row["width"] > 2)  # two centred numbers have no gradient to compare
 
     def required(self) -> Iterator[Values]:
@@ -150,7 +150,7 @@ class Rope(Table):
     def cost(self, row: Values) -> float:
         return float(2 + _count(row) * (5e-4 + 1.3e-4 * row["width"]))
 
-    def allows(self, row: Values) -> bool:
+    def is_valid(self, row: Values) -> bool:
         return bool(0 < 2 * self._pairs(row) <= row["width"] and (row["angles"] == "shared" or row["batch"] > 1))
 
     def required(self) -> Iterator[Values]:
