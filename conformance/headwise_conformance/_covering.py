@@ -5,7 +5,6 @@ cost that must stay low; and the rows are names of cases, which must not change 
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import combinations, product
 from random import Random
 
 from headwise_conformance._tables.table import Table, Value, Values
@@ -18,24 +17,16 @@ _HEADROOM = 1.2  # and a dearer one this much more than the values that it is th
 
 def each_value(table: Table, seed: int, limit: float) -> list[Values]:
     """Rows in which every value that costs no more than `limit` comes up."""
-    singles = [{name: value} for name, values in table.dimensions.items() for value in values]
-    return list(_Draw(table, seed, 1).rows(singles, limit))
+    return list(_Draw(table, seed, 1).rows(table.singles(), limit))
 
 
 def each_pair(table: Table, seed: int, limit: float) -> list[Values]:
     """The table's `required` rows, and more until every value has come up, and every pair that `limit` allows."""
     draw = _Draw(table, seed, 2)
-    singles = [{name: value} for name, values in table.dimensions.items() for value in values]
     rows = [draw.filled(part, row) for part in table.required() if (row := cheapest(table, part))]
-    rows += draw.rows(pairs(table), limit)
-    missing = [part for part in singles if not any(part.items() <= row.items() for row in rows)]
+    rows += draw.rows(table.pairs(), limit)
+    missing = [part for part in table.singles() if not any(part.items() <= row.items() for row in rows)]
     return rows + [draw.filled(part, row) for part in missing if (row := cheapest(table, part))]
-
-
-def pairs(table: Table) -> Iterator[Values]:
-    for a, b in combinations(table.dimensions, 2):
-        for values in product(table.dimensions[a], table.dimensions[b]):
-            yield dict(zip((a, b), values, strict=True))
 
 
 def cheapest(table: Table, part: Values) -> Values | None:

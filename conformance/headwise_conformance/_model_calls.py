@@ -16,7 +16,8 @@ from headwise_conformance._case import ALL
 from headwise_conformance._drawn import row_case
 from headwise_conformance._selection import Selection
 from headwise_conformance._tables import TABLES
-from headwise_conformance._tables.attention import row_of
+from headwise_conformance._tables.attention import Attention
+from headwise_conformance._tables.attention_options import AttentionOptions
 
 _SENTENCE = "The tide went out at noon, and by evening the boats lay on the sand where the children had been digging."
 _LONG = " ".join([_SENTENCE] * 12)  # more than 256 tokens
@@ -75,6 +76,8 @@ def _yes(flag: object) -> str:
 class _Recorder(ReferenceBackend):
     """Notes the forward calls. A row has the reverse kernels too."""
 
+    attention_options = ReferenceBackend.attention_options
+
     def __init__(self) -> None:
         self.names: dict[str, None] = {}
 
@@ -116,7 +119,8 @@ class _Recorder(ReferenceBackend):
         self._note("activation", **_leading(x), width=x.shape[-1], kind=kind, gated=_yes(gated), layout=layout)
 
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
-        self._note("attention", **row_of(call), layout=_layout(call.k if call.q.shape[2] == 1 else call.q))
+        table = AttentionOptions() if call.options else Attention()
+        self._note(table.name, **table.row_of(call), layout=_layout(call.k if call.q.shape[2] == 1 else call.q))
         return _PLAIN.attention(call, keep)
 
     def delta_rule(self, call: DeltaRuleCall, keep: bool) -> tuple[Array, Array, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from headwise_conformance._tables import TABLES
 
 _FEATURES = ("", "+causal.no", "+window.24", "+pads.left", "+mask.each", "+causal.no+mask.documents", "+bias.each")
+_OPTIONS = ("softcap.2.0", "sinks.yes", "ahead.3", "relative_bias.yes", "dropout.0.1")
 
 # Rows of the tables, in float32. Those marked with * also run in both 16-bit dtypes.
 _ROWS = {
@@ -26,6 +27,20 @@ _ROWS = {
         "queries.1+keys.8200+width.64*",
         "queries.2+keys.32769",
         "queries.1025+width.32",
+    ],
+    "attention_options": [
+        *(f"group.2+queries.129+width.64+{each}" for each in _OPTIONS),
+        *(f"group.2+queries.129+width.128+window.24+pads.left+{each}" for each in _OPTIONS),
+        *(
+            f"batch.2+kv_heads.2+group.4+queries.1+keys.257+width.128+{each}"
+            for each in _OPTIONS
+            if "ahead" not in each
+        ),
+        "group.2+queries.129+width.64+pads.holes+relative_bias.yes",
+        "kv_heads.8+group.8+queries.9+width.128+layout.split+sinks.yes",
+        "kv_heads.8+group.8+queries.9+width.128+layout.split+dropout.0.1",
+        "group.7+queries.33+width.256+softcap.50.0",
+        "queries.1+keys.8200+width.64+sinks.yes*",
     ],
     "delta_rule": [
         "tokens.131+width.128+value_width.same*",
@@ -79,6 +94,13 @@ masks/attention.mask_2x1x5x7/float32
 masks/attention.mask_5x7.causal/float32
 relevance/attention.plain/conserves.cplrp/float32
 relevance/attention.plain/oracle/float32
+forward/attention.softcap/oracle/float32
+relevance/attention.softcap/float32
+gradient/attention.sinks/differences/float32
+forward/attention.dropout/oracle/float32
+gradient/attention.dropout/differences/float32
+masks/attention/two_sided_window_counts_neighbours/float32
+extremes/attention/sinks_and_caps/float32
 extremes/delta_rule/state_is_float32/float16
 strides/delta_rule.contract/transposed/float32
 unmodified/delta_rule.contract.1/float32
@@ -122,6 +144,10 @@ relevance/linear/zero_denominator/float32
 cache/mla.deepseek/splits/float32
 forward/mla.deepseek/float32
 cache/mla.wide/steps/float32
+cache/multi_head.capped_sinks/splits/float32
+forward/multi_head.cross/oracle/float32
+masks/multi_head.distances/padding.mixed/float32
+masks/multi_head.two_sided/padding.mixed/float32
 cache/multi_head.causal/padded/float32
 cache/multi_head.causal/splits/float32
 forward/multi_head.causal/float32

@@ -1,9 +1,10 @@
 """Each kernel's forward pass, with the reverse kernels that go with it."""
 
+from dataclasses import replace
 from functools import partial
 
 import headwise as hw
-from headwise.backend import Array, AttentionCall, AttentionSignals, DeltaRuleCall
+from headwise.backend import Array, AttentionCall, AttentionSignals, DeltaRuleCall, kernels_for
 from headwise_conformance._subjects import Arrays, Run
 from headwise_conformance._trial import Side
 
@@ -62,13 +63,15 @@ def activation(side: Side, a: Arrays, kind: str) -> Run:
 
 
 def attention(side: Side, call: AttentionCall, want_bias: bool) -> Run:
-    backend = side.backend
+    backend = kernels_for(side.backend, call)
     out, saved = backend.attention(call, True)
 
     def named(signals: AttentionSignals) -> Arrays:
-        return dict(zip(("q", "k", "v", "bias")[: 3 + want_bias], signals, strict=False))
+        asked = ("q", "k", "v", "sinks", *(("bias", "relative_bias") if want_bias else ()))
+        found = dict(zip(("q", "k", "v", "bias"), signals, strict=False)) | getattr(signals, "__dict__", {})
+        return {name: found.get(name) for name in asked if getattr(call, name) is not None}
 
-    def backward(grads: Arrays) -> Arrays:
+    def backward(grads: Arrays, call: AttentionCall = call) -> Arrays:
         return named(backend.attention_backward(grads["output"], call, out, saved, want_bias))
 
     def relevance(signals: Arrays, config: hw.LRPConfig) -> Arrays:
@@ -79,7 +82,7 @@ def attention(side: Side, call: AttentionCall, want_bias: bool) -> Run:
     def modified(grads: Arrays, config: hw.LRPConfig) -> Arrays:
         if config.attention == "cplrp":
             return {"v": backend.attention_value_backward(grads["output"], call, out, saved)}
-        return backward(grads)
+        return backward(grads, replace(call, modified=call.softcap is not None))
 
     return Run({"output": out}, backward, relevance, modified)
 

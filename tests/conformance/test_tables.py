@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise_conformance as conformance
-from headwise_conformance._covering import cheapest, pairs
+from headwise_conformance._covering import cheapest
 from headwise_conformance._drawn import LIMIT
 from headwise_conformance._tables import TABLES
 from support import ROOT, run_command
@@ -26,7 +26,7 @@ def apart(kernel, dtype):
     """The pairs of values that could go together, and meet in no row."""
     met = {frozenset(pair) for row in rows("sizes", kernel, dtype) for pair in combinations(row.items(), 2)}
     return [
-        pair for pair in pairs(TABLES[kernel]) if frozenset(pair.items()) not in met and cheapest(TABLES[kernel], pair)
+        pair for pair in TABLES[kernel].pairs() if frozenset(pair.items()) not in met and cheapest(TABLES[kernel], pair)
     ]
 
 
@@ -42,13 +42,13 @@ def test_every_value_is_run_and_every_affordable_pair_meets(kernel):
 def test_the_page_counts_the_pairs_that_meet():
     page = (ROOT / "docs" / "reference" / "conformance.md").read_text(encoding="utf-8")
     for kernel, table in TABLES.items():
-        valid = sum(cheapest(table, pair) is not None for pair in pairs(table))
+        valid = sum(cheapest(table, pair) is not None for pair in table.pairs())
         assert re.search(rf"^\| `{kernel}` .* {valid - len(apart(kernel, 'float32')):,} of {valid:,} \|$", page, re.M)
 
 
 def test_the_drawn_names_are_the_same_on_every_machine():
     """Backends name them in `expected_failures`. Change this sum only with a table."""
-    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 0
+    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 2532380056
 
 
 @given(st.data(), st.sampled_from(list(TABLES.values())))

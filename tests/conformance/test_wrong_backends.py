@@ -29,7 +29,7 @@ def test_the_same_cases_pass_without_the_faults():
 @pytest.mark.parametrize("name", [name for name, wrong in WRONG.items() if wrong.group in ("sizes", "calls")])
 def test_the_drawn_rows_catch_it_without_the_quick_list(name):
     quick, wrong = set(conformance.cases(quick=True)), WRONG[name]
-    kernel = wrong.only.partition("/*")[0]
+    kernel = wrong.only.partition("/*")[0].removesuffix("/")
     drawn = [case.name for case in conformance.cases(f"{wrong.group}/{kernel}/") if case not in quick]
     (failure,) = conformance.run(wrong.backend(), drawn, exitfirst=True).failures
     assert not failure.trace

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from headwise.backend import ReferenceBackend
 from wrong_backends import wrong
 
@@ -90,3 +92,35 @@ class KeyMaskOnlyBesideFirstKeys(ReferenceBackend):
         seen = call.visibility
         seen = replace(seen, key_mask=None) if seen.first_key is None else seen
         return super().attention(replace(call, visibility=seen), keep)
+
+
+@wrong("sizes", "kernel.attention_options/*keys.8200")
+class EachSplitOfTheKeysAddsTheSink(ReferenceBackend):
+    attention_options = ("sinks",)
+
+    def attention(self, call, keep):
+        if call.sinks is not None and call.q.shape[2] == 1:
+            call = replace(call, sinks=call.sinks + float(np.log(-(-call.k.shape[2] // 512))))
+        return super().attention(call, keep)
+
+
+@wrong("sizes", "kernel.attention_options/*width.256")
+class WideHeadsAreNotCapped(ReferenceBackend):
+    attention_options = ("softcap",)
+
+    def attention(self, call, keep):
+        return super().attention(replace(call, softcap=None) if call.q.shape[3] > 128 else call, keep)
+
+
+@wrong("calls", "varied/kernel.attention_options/*dropout")
+class SeedBakedIntoTheCompiledKernel(ReferenceBackend):
+    attention_options = ("dropout",)
+
+    def __init__(self):
+        self.seeds = {}
+
+    def attention(self, call, keep):
+        if call.dropout:
+            seed = self.seeds.setdefault((call.q.shape, call.k.shape), call.dropout.seed)
+            call = replace(call, dropout=replace(call.dropout, seed=seed))
+        return super().attention(call, keep)

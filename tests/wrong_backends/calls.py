@@ -27,7 +27,7 @@ class PackedWeightCachedByIdentity(Remembering):
         return super().linear(x, self.by_identity(weight) if weight.size >= 1 << 16 else weight, bias)
 
 
-@wrong("calls", "in_place/kernel.attention")
+@wrong("calls", "in_place/kernel.attention/")
 class KeysPackedOnceForDecoding(Remembering):
     def attention(self, call, keep):
         return super().attention(replace(call, k=self.by_identity(call.k)) if call.is_decoding_step else call, keep)
@@ -40,7 +40,7 @@ class WeightCachedUntilItsEndsChange(Remembering):
         return super().norm(x, self.kept.setdefault(key, weight.copy()), bias, eps, center)
 
 
-@wrong("calls", "varied/kernel.attention")
+@wrong("calls", "varied/kernel.attention/")
 class ScaleBakedIntoTheCompiledKernel(Remembering):
     def attention(self, call, keep):
         scale = self.kept.setdefault((call.q.shape, call.k.shape, call.q.dtype), call.scale)

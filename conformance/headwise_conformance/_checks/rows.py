@@ -15,7 +15,6 @@ import numpy as np
 import headwise as hw
 from headwise.backend import Array
 from headwise.checks import scale_of
-from headwise_conformance._case import NARROW
 from headwise_conformance._subjects import Arrays, Hosts
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Host, Side, Trial
@@ -86,7 +85,7 @@ class _Call:
         gradients = run.backward(put("the gradient given for", noise))
         yield back("gradient of", "backward", gradients, table.wide_signals)
         signals = put("the signal given for", noise, True)
-        for rule in ("cplrp", "attnlrp") if table.name == "attention" and self.trial.dtype in NARROW else ("cplrp",):
+        for rule in table.rules(row, self.trial.dtype):
             known = table.has_plain_rule and not is_tried
             found = gradients if known else run.modified_gradient(signals, hw.LRPConfig(attention=rule))
             yield back("gradient form of the relevance of", "backward", found)

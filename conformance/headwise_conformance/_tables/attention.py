@@ -1,16 +1,17 @@
 """The table of the attention kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
-from headwise.backend import Array, AttentionCall, Visibility
+from headwise.backend import Array, AttentionCall, Visibility, kernels_for
 from headwise_conformance import _runs
+from headwise_conformance._case import NARROW
 from headwise_conformance._subjects import Arrays, Hosts, Run
-from headwise_conformance._tables.table import LAYOUTS, Table, Values
+from headwise_conformance._tables.table import LAYOUTS, Table, Value, Values
 from headwise_conformance._trial import Host, Side, Trial
 
 _MOST_HEADS = 128
@@ -43,14 +44,14 @@ _FEATURES: tuple[Values, ...] = (
     {"bias": "each"},
     {"bias": "shared", "causal": "no"},
 )
-_OFF: Values = {"causal": "yes", "window": 0, "pads": "none", "mask": "none", "bias": "none"}
+OFF: Values = {"causal": "yes", "window": 0, "pads": "none", "mask": "none", "bias": "none"}
 
 
 class Attention(Table):
     """There are `kv_heads * group` query heads. Scores have the same spread at every width and scale."""
 
     name = "attention"
-    dimensions = {
+    dimensions: Mapping[str, Sequence[Value]] = {
         "batch": (1, 2, 3, 17),
         "kv_heads": (1, 2, 3, 8, 32, 128),
         "group": (1, 2, 3, 4, 7, 8, 16, 128),
@@ -67,18 +68,18 @@ class Attention(Table):
         "layout": LAYOUTS,
     }
     extras = {"scores": ("usual", "high", "low"), "values": ("own", "keys")}
-    sizes = ("batch", "kv_heads", "group", "queries", "keys", "width", "value_width", "window")
-    reals = ("scale",)
-    options = ("causal", "window", "pads", "mask", "bias", "scale", "layout")
-    flexible = ("queries", "keys", "value_width")
-    typical = (
+    sizes: Sequence[str] = ("batch", "kv_heads", "group", "queries", "keys", "width", "value_width", "window")
+    reals: Sequence[str] = ("scale",)
+    options: Sequence[str] = ("causal", "window", "pads", "mask", "bias", "scale", "layout")
+    flexible: Sequence[str] = ("queries", "keys", "value_width")
+    typical: Sequence[str] = (
         "kv_heads.2+group.2+queries.64+width.64+window.24",
         "kv_heads.2+group.2+queries.1+keys.128+width.128",
     )
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
-        queries, keys, widths = row["queries"], _keys(row), row["width"] + _value_width(row)
+        queries, keys, widths = row["queries"], key_count(row), row["width"] + _value_width(row)
         scores = queries * keys * (2.5e-4 + 2e-7 * widths) * (1 if row["bias"] == "none" else 1.5)
         each_head = scores + widths * (1e-4 * queries + 3e-5 * keys) + 1.5e-3 * queries
         return float(6 + row["batch"] * row["kv_heads"] * (row["group"] * each_head + 6e-5 * widths * keys))
@@ -88,7 +89,7 @@ class Attention(Table):
         return bool(fits and (row["causal"] == "yes" or not row["window"]))
 
     def allows(self, row: Values) -> bool:
-        telling = row["kv_heads"] * row["group"] <= _MOST_HEADS and _keys(row) > max(row["window"], 1)
+        telling = row["kv_heads"] * row["group"] <= _MOST_HEADS and key_count(row) > max(row["window"], 1)
         return bool(telling and self.is_valid(row))
 
     def is_step(self, row: Values) -> bool:
@@ -99,7 +100,7 @@ class Attention(Table):
         prompts, pasts = cycle((64, 129, 65, 128, 33)), cycle((128, 257, 63, 300))
         for width in (32, 64, 80, 96, 128, 256):
             for feature in _FEATURES:
-                alone = _OFF | feature | {"width": width, "value_width": "same"}
+                alone = OFF | feature | {"width": width, "value_width": "same"}
                 yield alone | {"queries": next(prompts), "keys": "same"}
                 yield alone | {"queries": 1, "keys": next(pasts)}
                 if width == 64:
@@ -109,24 +110,29 @@ class Attention(Table):
                     yield alone | {"queries": 16, "keys": 130, "batch": 2, "kv_heads": 2, "group": 2}
                     yield alone | {"queries": 256, "keys": "same"}
         for kv_heads, group, width, value_width in _MODELS.values():
-            model = _OFF | {"kv_heads": kv_heads, "group": group, "width": width, "value_width": value_width}
+            model = OFF | {"kv_heads": kv_heads, "group": group, "width": width, "value_width": value_width}
             yield model | {"queries": 9, "keys": "same", "layout": "split"}
             yield model | {"queries": 1, "keys": 17, "layout": "cached", "values": "keys" if width == 576 else "own"}
         for width in (64, 128):
             for scores in ("high", "low"):
                 for queries, keys in ((1, 1025), (256, "same")):
-                    yield _OFF | {"width": width, "scores": scores, "queries": queries, "keys": keys}
-        yield _OFF | {"queries": 2049, "keys": "same", "width": 64, "value_width": "same"}
-        yield _OFF | {"queries": 1025, "keys": "same", "window": 512, "pads": "left", "group": 2}
-        yield _OFF | {"queries": 1025, "keys": "same", "causal": "no", "mask": "documents", "bias": "shared"}
-        yield _OFF | {"queries": 1, "keys": 8200, "width": 128, "value_width": "same"}
-        yield _OFF | {"queries": 1, "keys": 131073, "group": 2}
+                    yield OFF | {"width": width, "scores": scores, "queries": queries, "keys": keys}
+        for queries in (1, 33):  # across to a padded memory, as long as Whisper's
+            yield OFF | {"queries": queries, "keys": 1500, "width": 64, "causal": "no", "pads": "holes"}
+        yield OFF | {"queries": 2049, "keys": "same", "width": 64, "value_width": "same"}
+        yield OFF | {"queries": 1025, "keys": "same", "window": 512, "pads": "left", "group": 2}
+        yield OFF | {"queries": 1025, "keys": "same", "causal": "no", "mask": "documents", "bias": "shared"}
+        yield OFF | {"queries": 1, "keys": 8200, "width": 128, "value_width": "same"}
+        yield OFF | {"queries": 1, "keys": 131073, "group": 2}
+
+    def rules(self, row: Values, dtype: str) -> Sequence[str]:
+        return ("cplrp", "attnlrp") if dtype in NARROW else ("cplrp",)  # a float32 signal then meets 16 bits
 
     def least_tolerance(self, row: Values) -> float:
         return 0.0 if row["scores"] == "usual" else 5e-4
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
-        batch, heads, queries, keys = row["batch"], row["kv_heads"] * row["group"], row["queries"], _keys(row)
+        batch, heads, queries, keys = row["batch"], row["kv_heads"] * row["group"], row["queries"], key_count(row)
         width, shapes = row["width"], {"each": (batch, heads, queries, keys), "keys": (batch, 1, 1, keys)}
         hosts = {
             "q": trial.many(batch, heads, queries, width, scale=1.5 * width**-0.5 / abs(_scale(row))),
@@ -156,45 +162,54 @@ class Attention(Table):
         return hosts | ({} if row["pads"] == "none" else _pads(row, trial))
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        run = _runs.attention(side, _call(row, a), row["bias"] not in ("none", "frozen"))
+        run = _runs.attention(side, self.call(row, a), self.wants_bias(row))
         return run if row["scores"] == "usual" else replace(run, relevance=None)  # its terms cancel to 1 in 120
 
     def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
-        return {"output": side.backend.attention(_call(row, a), False)[0]}
+        call = self.call(row, a)
+        return {"output": kernels_for(side.backend, call).attention(call, False)[0]}
 
     def inspect(self, row: Values, side: Side, a: Arrays) -> Arrays:
-        few = np.prod(a["q"].shape[:3]) * _keys(row) <= _MOST_WEIGHTS
-        return {"weights": side.backend.attention_weights(_call(row, a))} if few else {}
+        call, few = self.call(row, a), np.prod(a["q"].shape[:3]) * key_count(row) <= _MOST_WEIGHTS
+        return {"weights": kernels_for(side.backend, call).attention_weights(call)} if few else {}
+
+    def wants_bias(self, row: Values) -> bool:
+        return row["bias"] not in ("none", "frozen")
+
+    def call(self, row: Values, a: Arrays) -> AttentionCall:
+        window = None if row["pads"] == "right" else row["window"] or None  # there, `first_key` alone has it
+        seen = Visibility(row["causal"] == "yes", window, a.get("mask"), a.get("key_mask"), a.get("first_key"))
+        v = a["v"] if row["values"] == "own" else a["k"][..., : _value_width(row)]
+        return AttentionCall(a["q"], a["k"], v, _scale(row), seen, a.get("bias"))
+
+    def row_of(self, call: AttentionCall) -> Values:
+        """The row with this call's shapes and options, and the kind of mask, pads and bias that it has."""
+        seen, (batch, heads, queries, width), (kv_heads, keys) = call.visibility, call.q.shape, call.k.shape[1:3]
+
+        def kind(array: Array | None) -> str:
+            if array is None:
+                return "none"
+            return "keys" if array.shape[2] < queries else "each" if array.shape[0] > 1 else "shared"
+
+        return {
+            "batch": batch,
+            "kv_heads": kv_heads,
+            "group": heads // kv_heads,
+            "queries": queries,
+            "keys": "same" if keys == queries else keys,
+            "width": width,
+            "value_width": "same" if call.v.shape[3] == width else call.v.shape[3],
+            "causal": "yes" if seen.causal else "no",
+            "window": seen.window or 0,
+            "pads": "none" if seen.key_mask is None else "holes" if seen.first_key is None else "left",
+            "mask": kind(seen.mask),
+            "bias": kind(call.bias),
+            "scale": "usual" if math.isclose(call.scale, width**-0.5) else float(call.scale),
+            "values": "keys" if np.may_share_memory(call.k[0, 0, 0], call.v[0, 0, 0]) else "own",
+        }
 
 
-def row_of(call: AttentionCall) -> Values:
-    """The row with this call's shapes and options, and the kind of mask, pads and bias that it has."""
-    seen, (batch, heads, queries, width), (kv_heads, keys) = call.visibility, call.q.shape, call.k.shape[1:3]
-
-    def kind(array: Array | None) -> str:
-        if array is None:
-            return "none"
-        return "keys" if array.shape[2] < queries else "each" if array.shape[0] > 1 else "shared"
-
-    return {
-        "batch": batch,
-        "kv_heads": kv_heads,
-        "group": heads // kv_heads,
-        "queries": queries,
-        "keys": "same" if keys == queries else keys,
-        "width": width,
-        "value_width": "same" if call.v.shape[3] == width else call.v.shape[3],
-        "causal": "yes" if seen.causal else "no",
-        "window": seen.window or 0,
-        "pads": "none" if seen.key_mask is None else "holes" if seen.first_key is None else "left",
-        "mask": kind(seen.mask),
-        "bias": kind(call.bias),
-        "scale": "usual" if math.isclose(call.scale, width**-0.5) else float(call.scale),
-        "values": "keys" if np.may_share_memory(call.k[0, 0, 0], call.v[0, 0, 0]) else "own",
-    }
-
-
-def _keys(row: Values) -> int:
+def key_count(row: Values) -> int:
     return int(row["queries"] if row["keys"] == "same" else row["keys"])
 
 
@@ -208,7 +223,7 @@ def _scale(row: Values) -> float:
 
 def _pads(row: Values, trial: Trial) -> dict[str, Host]:
     """As the modules give them, but holes come with no `first_key`."""
-    batch, queries, keys = row["batch"], row["queries"], _keys(row)
+    batch, queries, keys = row["batch"], row["queries"], key_count(row)
     if row["pads"] == "holes":
         return {"key_mask": trial.rng.random((batch, keys)) < 0.7}
     count = trial.rng.integers(1, max(keys * 3 // 4, 1) + 1, (batch, 1))
@@ -217,10 +232,3 @@ def _pads(row: Values, trial: Trial) -> dict[str, Host]:
     seeing = real[:, own] | (own == keys - 1)
     start = np.maximum(own - row["window"] + 1, 0) if row["window"] else own // 4
     return {"key_mask": real, "first_key": np.where(seeing, start, keys).astype(np.int64)}
-
-
-def _call(row: Values, a: Arrays) -> AttentionCall:
-    window = None if "first_key" in a else row["window"] or None
-    seen = Visibility(row["causal"] == "yes", window, a.get("mask"), a.get("key_mask"), a.get("first_key"))
-    v = a["v"] if row["values"] == "own" else a["k"][..., : _value_width(row)]
-    return AttentionCall(a["q"], a["k"], v, _scale(row), seen, a.get("bias"))

@@ -3,8 +3,9 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import combinations, product
 from typing import Any, TypeAlias
 
 from headwise_conformance._subjects import Arrays, Hosts, Run
@@ -74,9 +75,23 @@ class Table(ABC):
         """Whether the row is worth drawing: it is valid, and each value has an effect."""
         return self.is_valid(row)
 
+    def singles(self) -> Iterator[Values]:
+        """The values that must come up."""
+        return ({name: value} for name, values in self.dimensions.items() for value in values)
+
+    def pairs(self) -> Iterator[Values]:
+        """The pairs of values that are to meet."""
+        for a, b in combinations(self.dimensions, 2):
+            for values in product(self.dimensions[a], self.dimensions[b]):
+                yield dict(zip((a, b), values, strict=True))
+
     def required(self) -> Iterable[Values]:
         """Sets of more than two values that must meet, whatever they cost."""
         return ()
+
+    def rules(self, row: Values, dtype: str) -> Sequence[str]:
+        """The values of `LRPConfig.attention` under which the gradient form makes calls of its own."""
+        return ("cplrp",)
 
     def wide(self, row: Values) -> Sequence[str]:
         """The arrays and outputs that are float32 when the rest has 16 bits."""

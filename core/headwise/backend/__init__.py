@@ -2,7 +2,7 @@
 
 from headwise.backend._arrays import LEAST_EPSILON
 from headwise.backend._base import Backend
-from headwise.backend._coverage import covered_options
+from headwise.backend._coverage import covered_options, kernels_for
 from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
 from headwise.backend._dropout import Dropout
 from headwise.backend._narrow import NarrowWeight
@@ -30,4 +30,5 @@ __all__ = [
     "TiledBackend",
     "Visibility",
     "covered_options",
+    "kernels_for",
 ]
