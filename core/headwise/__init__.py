@@ -6,6 +6,7 @@ The public interface is what this module and its sub-modules export. Any name th
 from headwise import _start_up, functional, ops  # noqa: F401 (it must come before the slow imports)
 from headwise._devices import DeviceRecord, devices, get_backend
 from headwise._diff.api import diff, save_trace
+from headwise._diff.outcome import DiffOutcome, PositionDiff
 from headwise._diff.result import Diff, StageDiff
 from headwise._errors import (
     BackendUnavailableError,
@@ -53,6 +54,7 @@ __all__ = [
     "DeviceError",
     "DeviceRecord",
     "Diff",
+    "DiffOutcome",
     "FileError",
     "FormatError",
     "GatedDeltaNet",
@@ -68,6 +70,7 @@ __all__ = [
     "Node",
     "OpType",
     "Parameter",
+    "PositionDiff",
     "RMSNorm",
     "RoPE",
     "Sequential",

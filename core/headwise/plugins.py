@@ -6,8 +6,8 @@ import quickly and without its heavy library: import that inside `BackendInfo.cr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from headwise.backend import Backend
 
-__all__ = ["CONTRACT_VERSION", "BackendInfo", "hookimpl"]
+__all__ = ["CONTRACT_VERSION", "BackendInfo", "DiffModel", "DiffPeer", "hookimpl"]
 
 CONTRACT_VERSION = 1
 """The newest version of the backend contract. Every earlier one stays supported."""
@@ -50,6 +50,46 @@ class BackendInfo:
     gpu_rank: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class DiffModel:
+    """How a diff reads the logits of a model, on one input, to report the outcome.
+
+    Attributes:
+        options: the keywords with which the module gives its logits at every position, as (1, ..., classes).
+        tokens: the text at each position, if there are several.
+        noun, name_of: what a class is, such as "token", and the name of each.
+        independent: whether each logit has a sigmoid of its own.
+        source: whatever this plugin's peers need in order to run the same model on the same input.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    tokens: Sequence[str] = ()
+    noun: str = "label"
+    name_of: Callable[[int], str] = str
+    independent: bool = False
+    source: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffPeer:
+    """Another library as a side of a diff. It has only a forward pass, and only of models.
+
+    Attributes:
+        run: gives NumPy arrays: the outputs of those stages that it has too, by our names and in our shapes, and the
+            logits at every position.
+        subject: the model to compare it with if the caller names none.
+    """
+
+    name: str
+    dtype: str
+    run: Callable[[DiffModel], tuple[Mapping[str, Any], Any]]
+    subject: Any = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}:{self.dtype}"
+
+
 class _Hooks:
     @_hookspec
     def headwise_backends(self) -> Iterable[BackendInfo]:
@@ -67,10 +107,16 @@ class _Hooks:
         raise NotImplementedError
 
     @_hookspec
-    def headwise_diff_adapters(self) -> Iterable[Callable[[Any, Any], tuple[Any, Any] | None]]:
+    def headwise_diff_adapters(self) -> Iterable[Callable[[Any, Any], tuple[Any, ...] | None]]:
         """Functions through which `headwise.diff` runs what is not a module.
 
         Each takes the subject and its input, and returns a module with its input array, or None if it does not know
-        the subject. A module that has `new_cache()` is also run with `cache=`.
+        the subject. A module that has `new_cache()` is also run with `cache=`. If its output is logits, a `DiffModel`
+        may follow as a third item.
         """
+        raise NotImplementedError
+
+    @_hookspec
+    def headwise_diff_peers(self) -> Iterable[Callable[[Any], DiffPeer | None]]:
+        """Functions that take a side of a diff which is no device, and return a `DiffPeer` if they know it."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ import transformers
 
 from classifiers.restated import save_classifier
 from headwise_models import PromptError, evaluate, explain_dataset, load
-from headwise_models._tasks.diff_subject import adapt
+from headwise_models._diffing.subject import adapt
 from support import relative_error, run_command
 from tiny_models import edit_json
 

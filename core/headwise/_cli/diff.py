@@ -1,5 +1,6 @@
 """`headwise diff`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,13 +9,15 @@ import click
 from headwise._cli.output import json_option, print_json, print_table, printable
 from headwise._diff import builtin
 from headwise._diff.api import Request, compare_sides, record_trace
+from headwise._diff.compare import kind_of
+from headwise._diff.outcome import DiffOutcome
 from headwise._diff.passes import ENDS, PASSES
 from headwise._diff.plot import check_plot_name
 from headwise._diff.recording import Trace
 from headwise._diff.result import Diff, StageDiff
 from headwise._errors import ConfigError, MissingFileError
 
-_MOST_ROWS = 10
+_MOST_ROWS, _MOST_COSTS = 10, 5
 
 
 @click.command("diff")
@@ -28,6 +31,7 @@ _MOST_ROWS = 10
     "--pass", "passes", multiple=True, metavar="NAME", help=f"Only forward and this: {', '.join(PASSES[1:])}."
 )
 @click.option("--tolerance", type=float, help="One limit for every pass.  [default: by dtype and pass]")
+@click.option("--explained", type=int, metavar="N", help="Compare relevance at up to N positions.  [default: 16]")
 @click.option("--all", "show_all", is_flag=True, help="List every stage.")
 @click.option("--plot", metavar="FILE", help="Draw error against depth, as .png, .svg or .pdf.")
 @click.option("--save", metavar="FILE", help="Record A alone, as a .safetensors trace that can be a side later.")
@@ -38,6 +42,7 @@ def diff_command(
     cases: tuple[str, ...],
     passes: tuple[str, ...],
     tolerance: float | None,
+    explained: int | None,
     show_all: bool,
     plot: str | None,
     save: str | None,
@@ -47,6 +52,7 @@ def diff_command(
     """Find the first stage at which two backends part.
 
     A and B are each a device with an optional dtype (numpy, torch:cuda, torch:cuda:bfloat16), or a saved trace.
+    With --model, one may be transformers, and the report says what each side predicts at every position.
     --case and --pass may be repeated. The exit status is 1 if a stage is out of tolerance in isolation.
     """
     if (b is None) == (save is None):
@@ -60,7 +66,7 @@ def diff_command(
             raise MissingFileError(f"cannot write {path}: its folder does not exist")
     sides = [Request().side(given) for given in (a, b) if given is not None]
     request = _request(source, [side for side in sides if isinstance(side, Trace)])
-    request.cases, request.passes = cases or None, passes or None
+    request.cases, request.passes, request.explained = cases or None, passes or None, explained
 
     if save is not None:
         trace = record_trace(sides[0], save, request)
@@ -128,9 +134,40 @@ def _report(result: Diff, show_all: bool) -> None:
             ),
         )
         click.echo()
+    if result.outcome is not None:
+        _report_outcome(result.outcome)
     failures = result.failures[result.culprit is None : _MOST_ROWS]  # with no culprit, the verdict quotes the first
     for line in (*result.notes, *failures, str(result)):
         click.echo(printable(line))
+
+
+def _report_outcome(outcome: DiffOutcome) -> None:
+    print_table(
+        ("position", "token", "A predicts", "B predicts", "KL", "logit gap", "relevance rank corr.", ""),
+        (
+            (
+                str(p.position),
+                repr(p.token) if p.token else "",
+                repr(p.top_a),
+                repr(p.top_b),
+                _figure(p.kl),
+                f"{p.logit_gap:.3g}",
+                "-" if p.rank_correlation is None else f"{p.rank_correlation:.3f}",
+                "FLIPS" if p.flipped else "",
+            )
+            for p in outcome.positions
+        ),
+    )
+    click.echo()
+    if not outcome.costs:
+        return
+    kinds = defaultdict[str, float](float)
+    for stage, share in outcome.costs.items():
+        kinds[kind_of(stage)] += share
+    dearest = (sorted(each.items(), key=lambda item: -item[1])[:_MOST_COSTS] for each in (outcome.costs, kinds))
+    rows = [(stage, f"{one:.0%}", kind, f"{many:.0%}") for (stage, one), (kind, many) in zip(*dearest, strict=False)]
+    print_table(("costliest stage", "share of KL", "costliest over all layers", "share of KL"), rows)
+    click.echo(f"These are first-order estimates. All stages together account for {sum(kinds.values()):.0%}.\n")
 
 
 def _name(stage: StageDiff) -> str:

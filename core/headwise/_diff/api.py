@@ -3,33 +3,40 @@
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import headwise
-from headwise._checks import one_of, positive_number
+from headwise._checks import one_of, positive_number, whole_number
 from headwise._diff import builtin
 from headwise._diff.case import STABLE_CONFIG, Case, given_case
 from headwise._diff.compare import Comparison, Runner
 from headwise._diff.passes import PASSES, run_passes
+from headwise._diff.predicting import prediction_of
 from headwise._diff.recording import SUFFIX, Recording, Trace
 from headwise._diff.result import Diff
 from headwise._diff.side import BY_PRECISION, Side
+from headwise._diff.stakes import add_live_outcome, add_recorded_outcome, record_prediction
 from headwise._errors import ConfigError, HeadwiseError
 from headwise._files import PathLike
 from headwise._lrp import LRPConfig
+from headwise._modules.module import Module
 from headwise._progress import progress
 from headwise._record import check_config
+from headwise._registry import registry
 from headwise.backend import Backend
+from headwise.plugins import DiffPeer
 
 SideLike: TypeAlias = str | Backend | tuple[str | Backend, str] | os.PathLike[str]
+_MOST_EXPLAINED = 16
+_PEER_PASSES = ("forward", "inference")  # both are held against a peer's one forward pass
 
 
 def diff(
-    a: SideLike,
-    b: SideLike,
+    a: SideLike | object,
+    b: SideLike | object,
     subject: object = None,
     x: object = None,
     *,
@@ -38,12 +45,14 @@ def diff(
     cases: Sequence[str] | None = None,
     passes: Sequence[str] | None = None,
     tolerance: float | None = None,
+    explained: int | None = None,
 ) -> Diff:
     """Compare two sides at every named stage, and find the first at which they part.
 
     Args:
         a, b: a device with an optional dtype, as "numpy", "torch:cuda:bfloat16" or `(backend, "float64")`; or the
-            path of a trace. The dtype is by default the subject's, or float32.
+            path of a trace. The dtype is by default the subject's, or float32. For a model, one side may be another
+            library that a plugin knows, by its name or as its own model in memory, which is then the default subject.
         subject: a module, a model, or a model's name; by default a built-in set of modules. It is left unchanged.
         x: a module's input, on any device; or a model's text, token ids or image.
         options: keyword arguments of the module's forward pass, such as `padding_mask`.
@@ -51,8 +60,9 @@ def diff(
         cases: the names of some of the built-in cases.
         passes: some of "backward", "relevance", "relevance_gradient", "inference" and "decode"; "forward" always runs.
         tolerance: one limit for every pass, in place of those of the narrower dtype.
+        explained: the most positions of a text at which relevance is compared, each by a reverse pass; by default 16.
     """
-    request = Request(subject, x, options, config, cases, passes)
+    request = Request(subject, x, options, config, cases, passes, explained)
     return compare_sides(request.side(a), request.side(b), request, tolerance)
 
 
@@ -66,12 +76,13 @@ def save_trace(
     config: LRPConfig | None = None,
     cases: Sequence[str] | None = None,
     passes: Sequence[str] | None = None,
+    explained: int | None = None,
 ) -> None:
     """Record every stage on one side, in a .safetensors file that `diff` takes as a side on any machine.
 
     The other arguments are those of `diff`, which must later be given the same `subject`, `x`, `options` and `config`.
     """
-    request = Request(subject, x, options, config, cases, passes)
+    request = Request(subject, x, options, config, cases, passes, explained)
     for failure in record_trace(request.side(side), path, request).failures:
         warnings.warn(f"the trace is incomplete: {failure}", stacklevel=2)
 
@@ -86,16 +97,31 @@ class Request:
     config: LRPConfig | None = None
     cases: Sequence[str] | None = None
     passes: Sequence[str] | None = None
+    explained: int | None = None
     command: dict[str, str] = field(default_factory=dict)
 
-    def side(self, given: object) -> Side | Trace:
+    def side(self, given: object) -> Side | Trace | DiffPeer:
         if isinstance(given, os.PathLike | str) and (not isinstance(given, str) or given.lower().endswith(SUFFIX)):
             return Trace.load(given)
-        return Side.of(given, getattr(self.subject, "dtype", "float32"))
+        dtype = getattr(self.subject, "dtype", None)
+        try:
+            return Side.of(given, dtype if isinstance(dtype, str) else "float32")
+        except HeadwiseError:
+            if peer := next(filter(None, (find(given) for find in registry().collect("headwise_diff_peers"))), None):
+                return cast(DiffPeer, peer)
+            raise
 
-    def chosen_passes(self, traces: Sequence[Trace] = ()) -> list[str]:
-        chosen = _chosen("pass", self.passes, PASSES, [(trace.path, trace.passes) for trace in traces])
+    def chosen_passes(self, fixed: Sequence[Trace | DiffPeer] = ()) -> list[str]:
+        held = [(each.path, each.passes) if isinstance(each, Trace) else (each.name, _PEER_PASSES) for each in fixed]
+        chosen = _chosen("pass", self.passes, PASSES, held)
         return [name for name in PASSES if name in ("forward", *chosen)]
+
+    def most_explained(self, *sides: Side | Trace | DiffPeer) -> int:
+        if self.explained is None:
+            return _MOST_EXPLAINED
+        if self.subject is None or isinstance(self.subject, Module) or not all(isinstance(s, Side) for s in sides):
+            raise ConfigError("explained goes with a model, on sides that are devices")
+        return whole_number("explained", self.explained, 0)
 
     def chosen_cases(self, traces: Sequence[Trace] = ()) -> list[Case]:
         if self.subject is not None:
@@ -115,16 +141,20 @@ class Request:
         return [builtin.CASES[name](name) for name in _chosen("case", self.cases, builtin.CASES, held)]
 
 
-def record_trace(side: Side | Trace, path: PathLike, request: Request) -> Trace:
+def record_trace(side: Side | Trace | DiffPeer, path: PathLike, request: Request) -> Trace:
+    if isinstance(side, DiffPeer):
+        raise ConfigError(f"a trace is recorded on a device, which {side.name} is not")
     if isinstance(side, Trace):
         raise ConfigError(f"a trace is recorded on a device, but {side.path} is a trace already")
     if not os.fspath(path).lower().endswith(SUFFIX):
         raise ConfigError(f"a trace's name must end in {SUFFIX}, which tells it from a device; got {str(path)!r}")
+    most = request.most_explained(side)
     passes, cases = request.chosen_passes(), request.chosen_cases()
     recordings = {case.name: Recording(facts=case.facts()) for case in cases}
     with progress("recording", len(cases) * len(passes)) as step:
         for case in cases:
             run_passes(case, side, side.dtype, passes, recordings[case.name], step)
+            record_prediction(case, side, recordings[case.name], most, partial(warnings.warn, stacklevel=2))
     subject = "built-in" if request.subject is None else cases[0].name
     place = (side.backend.name, side.dtype)
     trace = Trace(os.fspath(path), *place, headwise.__version__, subject, request.command, passes, recordings)
@@ -132,16 +162,24 @@ def record_trace(side: Side | Trace, path: PathLike, request: Request) -> Trace:
     return trace
 
 
-def compare_sides(a: Side | Trace, b: Side | Trace, request: Request, tolerance: float | None) -> Diff:
+def compare_sides(
+    a: Side | Trace | DiffPeer, b: Side | Trace | DiffPeer, request: Request, tolerance: float | None
+) -> Diff:
     limit = None if tolerance is None else positive_number("tolerance", tolerance)
-    passes = request.chosen_passes([side for side in (a, b) if isinstance(side, Trace)])
-    comparison = Comparison(a.label, b.label, min(a.dtype, b.dtype, key=BY_PRECISION.index), passes, limit)
+    request.most_explained(a, b)
+    passes = request.chosen_passes([side for side in (a, b) if not isinstance(side, Side)])
     # The leader's values are fed to the follower. The narrower side leads, as the other can hold its values exactly.
     leader, follower = sorted((a, b), key=lambda side: (isinstance(side, Side), BY_PRECISION.index(side.dtype)))
-    if isinstance(follower, Side):
-        _follow(leader, follower, request, comparison)
-    elif isinstance(leader, Trace):
+    narrower = min(a.dtype, b.dtype, key=BY_PRECISION.index)
+    comparison = Comparison(a.label, b.label, narrower, passes, limit, a_leads=leader is a)
+    if isinstance(leader, Trace) and isinstance(follower, Trace):
         _compare_traces(leader, follower, request, comparison)
+    elif not isinstance(follower, Side):
+        raise ConfigError(f"{a.label} and {b.label} cannot be compared: one side must be a device")
+    elif isinstance(leader, DiffPeer):
+        _follow_peer(leader, follower, request, comparison)
+    else:
+        _follow(leader, follower, request, comparison)
     return comparison.result()
 
 
@@ -157,8 +195,29 @@ def _follow(leader: Side | Trace, follower: Side, request: Request, comparison: 
             recording = leader.cases[case.name] if isinstance(leader, Trace) else Recording()
             if isinstance(leader, Side):
                 run_passes(case, leader, leader.dtype, passes, recording, step)
+                record_prediction(case, leader, recording, request.most_explained(), comparison.note)
             alone, fed = (_runner(case, follower, side.dtype, passes, step) for side in (follower, leader))
             comparison.add_live(case.name, recording, alone, fed)
+            add_live_outcome(case, recording, follower, comparison)
+
+
+def _follow_peer(peer: DiffPeer, follower: Side, request: Request, comparison: Comparison) -> None:
+    request = replace(request, subject=peer.subject if request.subject is None else request.subject)
+    case = None if request.subject is None else request.chosen_cases()[0]
+    if case is None or case.model is None:
+        raise ConfigError(f"{peer.name} can be a side only for a model that gives logits, with its text or image")
+    if case.options:
+        raise ConfigError(f"{peer.name} cannot be given options")
+    (stages, logits), passes = peer.run(case.model), comparison.passes
+    outputs = {(name, stage): {"output": output} for name in passes for stage, output in stages.items()}
+    recording = Recording(stages=outputs, prediction=prediction_of(case.model, logits), partial=True)
+    comparison.note(f"{peer.name} runs forward only, so gradients, relevance and decoding were not compared.")
+    if BY_PRECISION.index(peer.dtype) > BY_PRECISION.index(follower.dtype):
+        comparison.note(f"Its values were rounded to {follower.dtype}, which adds to the isolated errors.")
+    with progress("comparing", 2 * len(passes)) as step:
+        alone, fed = (_runner(case, follower, side.dtype, passes, step) for side in (follower, peer))
+        comparison.add_live(case.name, recording, alone, fed)
+        add_live_outcome(case, recording, follower, comparison)
 
 
 def _compare_traces(narrow: Trace, wide: Trace, request: Request, comparison: Comparison) -> None:
@@ -180,6 +239,8 @@ def _compare_traces(narrow: Trace, wide: Trace, request: Request, comparison: Co
         for name in names:
             replays = [_runner(cases[name], judge, trace.dtype, passes, step) for trace in traces if cases]
             comparison.add_recorded(name, narrow.cases[name], wide.cases[name], replays)
+            if narrow.subject == "model":
+                add_recorded_outcome(cases.get(name), narrow.cases[name], wide.cases[name], comparison)
 
 
 def _runner(case: Case, side: Side, precision: str, passes: Sequence[str], step: Callable[[], None]) -> Runner:

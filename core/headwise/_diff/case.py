@@ -17,6 +17,7 @@ from headwise._lrp import LRPConfig
 from headwise._modules.module import Module
 from headwise._registry import registry
 from headwise._tape import Tape
+from headwise.plugins import DiffModel
 
 # With the bias in it, a denominator is the stage's own output, of which the arriving relevance is a multiple.
 STABLE_CONFIG = LRPConfig(bias_in_denominator=True)
@@ -31,6 +32,7 @@ class Case:
     x: NDArray[Any]
     options: Mapping[str, Any] = field(default_factory=dict)
     config: LRPConfig = STABLE_CONFIG
+    model: DiffModel | None = None
 
     def facts(self) -> dict[str, Any]:
         """What two recordings must agree on to be compared. Nothing here depends on the side."""
@@ -55,12 +57,12 @@ def given_case(subject: object, x: object, options: Mapping[str, Any], config: L
     if x is None:
         raise ConfigError("x is missing: a module needs an array to run on, and a model its text or image")
     if isinstance(subject, Module):
-        name, module = "module", subject
+        name, module, model = "module", subject, []
     else:
         adapted = (adapt(subject, x) for adapt in registry().collect("headwise_diff_adapters"))
         if (pair := next(filter(None, adapted), None)) is None:
             raise ConfigError(f"subject must be a headwise Module, a model or a model's name, got {subject!r}")
-        name, (module, x) = "model", pair
+        name, (module, x, *model) = "model", pair
     host = host_array(module.backend, x)
     if host.dtype.kind not in "iuf":
         raise DTypeError(f"x must hold real numbers, got dtype {host.dtype}")
@@ -75,7 +77,7 @@ def given_case(subject: object, x: object, options: Mapping[str, Any], config: L
             )
         except TypeError as error:
             raise ConfigError(f"the options do not fit the {name}'s forward pass: {error}") from None
-    return Case(name, module, host, options, config)
+    return Case(name, module, host, options, config, *model)
 
 
 def _on_host(module: Module, value: object) -> object:

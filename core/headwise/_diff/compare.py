@@ -1,12 +1,14 @@
 """Measures one side against the recording of another."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise._diff.outcome import DiffOutcome, Prediction, compare_predictions
 from headwise._diff.passes import ENDS, PARAMETER, Listener, Parts
 from headwise._diff.recording import Outcome, Recording
 from headwise._diff.result import Diff, StageDiff
@@ -70,21 +72,32 @@ def _kind(part: str) -> tuple[str, bool]:
     return part.rpartition(": ")[0], part.endswith(PARAMETER)
 
 
-class Comparison:
-    """Gathers a `Diff`, case by case. `dtype` is the narrower of the two sides'."""
+def kind_of(stage: str) -> str:
+    """Its name, with a star for each index."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", stage)
 
-    def __init__(self, a: str, b: str, dtype: str, passes: Sequence[str], limit: float | None) -> None:
-        self._sides, self.passes = (a, b), passes
+
+class Comparison:
+    """Gathers a `Diff`, case by case. `dtype` is the narrower side's. The side that leads is the recorded one."""
+
+    def __init__(
+        self, a: str, b: str, dtype: str, passes: Sequence[str], limit: float | None, *, a_leads: bool
+    ) -> None:
+        self._sides, self.passes, self._a_leads = (a, b), passes, a_leads
         self._tolerances = {name: limit or tolerance(_TOLERANCE_OF.get(name, name), dtype) for name in passes}
         self._stages: list[StageDiff] = []
         self._failures: list[str] = []
         self._notes: list[str] = []
+        self._outcome: DiffOutcome | None = None
 
     def add_live(self, case: str, recording: Recording, run_alone: Runner, run_fed: Runner) -> None:
         alone, fed = _Meter(recording, feeds=False), _Meter(recording, feeds=True)
         run_alone(alone)
         run_fed(fed)
-        self._check_stages(fed)
+        if recording.partial:
+            self._pair_off(recording, fed)
+        else:
+            self._check_stages(fed)
         self._add(case, recording, alone, fed, fed.worst)
 
     def add_recorded(self, case: str, recording: Recording, other: Recording, replays: Sequence[Runner]) -> None:
@@ -108,11 +121,16 @@ class Comparison:
 
         self._add(case, recording, between, between, isolate if replays else None)
 
+    def add_outcome(self, leader: Prediction, follower: Prediction, costs: Mapping[str, float]) -> None:
+        a, b = (leader, follower) if self._a_leads else (follower, leader)
+        self._outcome = compare_predictions(a, b, costs)
+
     def note(self, text: str) -> None:
         self._notes.append(text)
 
     def result(self) -> Diff:
-        return Diff(*self._sides, tuple(self._stages), tuple(dict.fromkeys(self._failures)), tuple(self._notes))
+        failures, notes = (tuple(dict.fromkeys(lines)) for lines in (self._failures, self._notes))
+        return Diff(*self._sides, tuple(self._stages), failures, notes, self._outcome)
 
     def _add(self, case: str, recording: Recording, alone: _Meter, fed: _Meter, isolate: _Lookup | None) -> None:
         outcomes = (recording, alone, fed)
@@ -146,6 +164,17 @@ class Comparison:
                 f"{start.stage} on and end {end.propagated:.1e} apart; a kernel may reuse or overwrite an array, or "
                 "this input may amplify rounding"
             )
+
+    def _pair_off(self, recording: Recording, meter: _Meter) -> None:
+        """Keep the stages that both sides have, and name the others."""
+        if alone := [
+            stage for each, stage in meter.errors if each == "forward" and (each, stage) not in recording.stages
+        ]:
+            self.note(
+                f"These stages have no counterpart and are left out ({len(alone)} in all), so a fault in one is blamed "
+                f"on the next: {', '.join(dict.fromkeys(map(kind_of, alone)))}."
+            )
+        recording.stages = {key: recording.stages[key] for key in meter.errors if key in recording.stages}
 
     def _check_stages(self, meter: _Meter) -> None:
         for name in ("forward", "inference", "decode"):

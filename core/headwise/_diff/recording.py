@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise._diff.outcome import VERSION, Prediction
 from headwise._diff.passes import PASSES, Parts
 from headwise._diff.side import BY_PRECISION
 from headwise._errors import FormatError
@@ -36,10 +37,15 @@ class Outcome:
 
 @dataclass
 class Recording(Outcome):
-    """One case. `stages` maps (pass, stage) to the stage's arrays by name, in the order in which they ran."""
+    """One case. `stages` maps (pass, stage) to the stage's arrays by name, in the order in which they ran.
+
+    A `partial` one is a peer's, which has only some of the stages.
+    """
 
     stages: dict[tuple[str, str], dict[str, NDArray[Any]]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    prediction: Prediction | None = None
+    partial: bool = False
 
     def hear(self, pass_name: str, stage: str, parts: Parts) -> Parts:
         copies = {name: np.array(part, order="C") for name, part in parts.items()}
@@ -79,6 +85,12 @@ class Trace:
             cases[case] = {key: getattr(recording, key) for key in ("facts", "skipped", "failures")} | {"stages": order}
             for key, parts in recording.stages.items():
                 tensors |= {"/".join((case, *key, name)): part for name, part in parts.items()}
+            if (found := recording.prediction) is not None:
+                entry = {key: getattr(found, key) for key in ("names", "tokens", "noun", "independent")}
+                explained = [[position, target] for position, (target, _) in found.relevance.items()]
+                cases[case]["outcome"] = {"format_version": VERSION, **entry, "explained": explained}
+                tensors[f"{case}/outcome/logits"] = found.logits
+                tensors |= {f"{case}/outcome/relevance/{at}": values for at, (_, values) in found.relevance.items()}
         metadata = {key: getattr(self, key) for key in ("device", "dtype", "headwise", "subject")}
         metadata |= {"command": json.dumps(self.command), "passes": json.dumps(self.passes), "cases": json.dumps(cases)}
         write_tensors(self.path, _FORMAT, _VERSION, tensors, metadata)
@@ -94,6 +106,8 @@ class Trace:
                     for pass_name, stage, names in entry["stages"]
                 }
                 cases[case] = Recording(_texts(entry["skipped"]), _texts(entry["failures"]), stages, {**entry["facts"]})
+                if "outcome" in entry:
+                    cases[case].prediction = _prediction(entry["outcome"], tensors, f"{case}/outcome")
             device, dtype, version, subject = (metadata[key] for key in ("device", "dtype", "headwise", "subject"))
             command, passes = _texts(json.loads(metadata["command"])), list(json.loads(metadata["passes"]))
             if dtype not in BY_PRECISION or "forward" not in passes or not set(passes) <= set(PASSES):
@@ -103,6 +117,16 @@ class Trace:
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise FormatError(f"{path} is a damaged trace: {type(error).__name__}: {error}") from error
         return Trace(str(path), device, dtype, version, subject, command, passes, cases)
+
+
+def _prediction(entry: dict[str, Any], tensors: dict[str, NDArray[Any]], prefix: str) -> Prediction:
+    if entry["format_version"] != VERSION:
+        raise ValueError(f"its outcome has version {entry['format_version']!r}; upgrade headwise if that is newer")
+    logits, (names, tokens) = tensors[f"{prefix}/logits"], (list(map(str, entry[key])) for key in ("names", "tokens"))
+    if logits.ndim != 2 or not logits.size or len(names) != len(logits) or len(tokens) not in (0, len(logits)):
+        raise ValueError(f"its logits have shape {logits.shape}, for {len(names)} positions")
+    relevance = {int(at): (int(target), tensors[f"{prefix}/relevance/{at}"]) for at, target in entry["explained"]}
+    return Prediction(logits, names, tokens, str(entry["noun"]), bool(entry["independent"]), relevance)
 
 
 def _texts(mapping: dict[str, Any]) -> dict[str, str]:

@@ -1,9 +1,11 @@
 """What a diff found."""
 
-import math
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
+from headwise._diff.outcome import VERSION, DiffOutcome, PositionDiff, as_json
+from headwise._errors import FormatError
 from headwise._files import PathLike
 
 
@@ -38,8 +40,7 @@ class StageDiff:
         return self.error <= self.tolerance
 
     def _as_json(self) -> dict[str, Any]:
-        fields = {key: "inf" if value == math.inf else value for key, value in asdict(self).items()}
-        return fields | {"ok": self.ok}
+        return as_json(self) | {"ok": self.ok}
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +52,7 @@ class Diff:
         stages: every stage, by case and pass, in the order in which they ran.
         failures: what a side raised, and results that are far apart with no stage to blame.
         notes: what was not compared, or is to be read with care.
+        outcome: for a model, what the two sides predict. It has no part in `ok`.
     """
 
     a: str
@@ -58,6 +60,7 @@ class Diff:
     stages: tuple[StageDiff, ...]
     failures: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    outcome: DiffOutcome | None = None
 
     @property
     def culprit(self) -> StageDiff | None:
@@ -80,7 +83,25 @@ class Diff:
             "failures": list(self.failures),
             "notes": list(self.notes),
             "stages": [stage._as_json() for stage in self.stages],
+            **({} if self.outcome is None else {"outcome": self.outcome._as_json()}),
         }
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> "Diff":
+        """The inverse of `to_dict`."""
+        try:
+            found = saved.get("outcome")
+            if saved["format_version"] != 1 or (found is not None and found["format_version"] != VERSION):
+                raise FormatError("this diff has a format version that is unknown here; upgrade headwise")
+            stages = tuple(StageDiff(**_fields(StageDiff, stage)) for stage in saved["stages"])
+            if found is not None:
+                positions = tuple(PositionDiff(**_fields(PositionDiff, each)) for each in found["positions"])
+                found = DiffOutcome(found["noun"], positions, dict(found["costs"]))
+            return Diff(saved["a"], saved["b"], stages, tuple(saved["failures"]), tuple(saved["notes"]), found)
+        except FormatError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise FormatError(f"this is not the JSON of a diff: {type(error).__name__}: {error}") from error
 
     def save_plot(self, path: PathLike) -> None:
         """Draw both errors against depth, with a panel for each pass, to a .png, .svg or .pdf file."""
@@ -89,6 +110,17 @@ class Diff:
         save_plot(self, path)
 
     def __str__(self) -> str:
+        if self.outcome is None:
+            return self._verdict()
+        if self.ok and not self.outcome.same:
+            within = f"{self.a} and {self.b} are within tolerance at all {len(self.stages)} stages"
+            return f"{within}, but the outcome differs: {self.outcome}"
+        return f"{self._verdict()}; {self.outcome}"
+
+    def __repr__(self) -> str:
+        return f"<Diff: {self}>"
+
+    def _verdict(self) -> str:
         sides, culprit = f"{self.a} and {self.b}", self.culprit
         if culprit is None and self.failures:
             return f"{sides} do not agree: {self.failures[0]}"
@@ -101,5 +133,8 @@ class Diff:
             f"tolerance {culprit.tolerance:.1e}"
         )
 
-    def __repr__(self) -> str:
-        return f"<Diff: {self}>"
+
+def _fields(kind: type[Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = {each.name for each in fields(kind) if each.type in (float, float | None)}
+    values = {each.name: saved[each.name] for each in fields(kind)}
+    return values | {name: float(values[name]) for name in numbers if values[name] is not None}

@@ -32,6 +32,13 @@ def headwise_commands() -> "list[click.Command]":
 
 @hookimpl
 def headwise_diff_adapters() -> "list[Callable[..., object]]":
-    from headwise_models._tasks.diff_subject import adapt
+    from headwise_models._diffing.adapter import adapt
 
     return [adapt]
+
+
+@hookimpl
+def headwise_diff_peers() -> "list[Callable[..., object]]":
+    from headwise_models._diffing.peer import as_peer
+
+    return [as_peer]
