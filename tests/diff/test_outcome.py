@@ -155,7 +155,9 @@ def test_version_1_still_opens(monkeypatch):
     assert hw.Diff.from_dict(saved).to_dict() == saved
     today = json.loads(run_command("diff", "trace.safetensors", "reference", "--tolerance", 0.003, "--json").stdout)
     assert today.keys() == {*saved, "outcome"}
-    assert today["stages"] == [pytest.approx(stage, abs=1e-4, rel=0.02) for stage in saved["stages"]]
+    for now, then in zip(today["stages"], saved["stages"], strict=True):
+        assert [now[key] for key in ("pass_name", "stage", "ok")] == [then[key] for key in ("pass_name", "stage", "ok")]
+        assert now["propagated"] == pytest.approx(then["propagated"], abs=1e-4, rel=0.02)
     assert ([p["position"] for p in today["outcome"]["positions"]], "older trace" in today["notes"][0]) == ([4], True)
     for damaged in (saved | {"format_version": 2}, saved | {"stages": [{}]}, []):
         with pytest.raises(hw.FormatError):

@@ -32,6 +32,9 @@ FAMILIES = {
     "Qwen3.5 with vision": partial(save_multimodal, tied=True),
     **{name: partial(save_classifier, name) for name in ("Bert", "DistilBert", "ViT", "Swin")},
 }
+# A delta layer's norms have no weight, or two inputs; and transformers projects Swin's tokens in the windows' order.
+UNPAIRED = dict.fromkeys(["Qwen3.5", "Qwen3.5 with vision"], frozenset({"q_norm", "k_norm", "out_norm"}))
+UNPAIRED["Swin"] = {"out_proj"}
 
 
 def blamed(result):
@@ -52,7 +55,7 @@ def test_a_family_agrees_and_a_changed_weight_is_blamed_on_its_own_stage(family,
     compared = {stage.stage for stage in result.stages}
     every = [s.stage for s in hw.diff("numpy", "numpy", model, x, passes=["forward"], explained=0).stages]
     weighted = [name for name in every if name.endswith(("_proj", "_norm", "head")) and ".experts." not in name]
-    assert [name for name in weighted if name not in compared] == []
+    assert {name.rpartition(".")[2] for name in weighted if name not in compared} == UNPAIRED.get(family, set())
 
     name, weight = [(n, p) for n, p in peer.named_parameters() if p.ndim == 2 and ".1." in n and "bias" not in n][-1]
     weight.data *= 1.01
@@ -64,7 +67,7 @@ def test_a_family_agrees_and_a_changed_weight_is_blamed_on_its_own_stage(family,
     ("kernel", "stage"),
     [
         ("rope", "attention.context"),  # which is the next stage that both sides have
-        ("rms_norm", "attention_norm"),
+        ("norm", "attention_norm"),
         ("attention", "attention.context"),
         ("linear", "attention.q_proj"),
     ],

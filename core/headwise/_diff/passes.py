@@ -114,8 +114,8 @@ def _decode(module: Module, x: NDArray[Any], given: dict[str, Any], tap: "_Tap")
     """Feed the tokens through a cache: a prompt, a run of several more, and then two single ones."""
     parts = [part for _, part in module.named_modules()]
     layers = [part for part in parts if isinstance(part, SequenceLayer) and part._can_cache]
-    if "memory" not in given and not any(layer.causal for layer in layers):
-        layers = []
+    if "memory" not in given and not all(layer.causal for layer in layers):
+        layers = []  # the memory of its cross-attention comes from x, and so cannot arrive in pieces
     if not layers or any(part._is_foreign for part in parts):
         tap.listener.skip("decode", "it needs causal layers, and no module with a forward pass of its own")
         return
