@@ -17,6 +17,7 @@ from benchmarks.work.models import MODEL
 _LXT_PACKAGES = (["torch==2.13.0"], ["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"])
 _AGAINST_LXT = ("explain", "memory", "command")
 _GROUPS = (*_AGAINST_LXT, "generate", "quota", "attention", "softcap", "window", "latent", "delta", "growth", "long")
+_GROUPS += ("t5",)
 
 
 @cache

@@ -120,6 +120,16 @@ def generate() -> Iterator[Row]:
     yield _share("generate, of the bandwidth ceiling", "ceilings.bandwidth", streamed, "GB/s", results)
 
 
+def t5() -> Iterator[Row]:
+    peers = {
+        f"transformers' forward and backward, {kind}": Contender("encoder_decoder.both_ways_transformers", (kind, 512))
+        for kind in ("eager", "sdpa")
+    }
+    yield _race("explain 512 tokens, Flan-T5-small", _ours("encoder_decoder.explain", 512), peers, {"best": 1.25}, 11)[
+        0
+    ]
+
+
 def quota() -> Iterator[Row]:
     """As in a container whose BLAS has counted the whole machine's cores."""
     works = {

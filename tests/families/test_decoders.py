@@ -100,7 +100,7 @@ def test_a_capped_logit_and_a_contrast_are_explained_and_conserved(saved):
 
 
 def test_the_evaluation_differentiates_and_scores_through_the_cap(saved):
-    (folder, peer), model = saved["gemma2"], load(saved["gemma2"][0])
+    peer, model = saved["gemma2"][1], load(saved["gemma2"][0])
     x = peer.model.embed_tokens(torch.tensor([PROMPT])).detach().requires_grad_()
     (ranked,) = rank_tokens(model, [model._question(PROMPT, None, None)], ["gradient_x_input"], "centered")
     score_of = centered(ranked.score.target_id)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,18 @@ from transformers.models.t5.modeling_t5 import T5Attention
 import headwise as hw
 from families.autograd_rules import centered, relevance
 from families.tiny_seq2seq import CASES, save_seq2seq
-from headwise_models import CheckpointError, Explanation, LanguageModel, PromptError, evaluate, explain_dataset, load
+from headwise_models import (
+    Add,
+    CheckpointError,
+    Explanation,
+    LanguageModel,
+    PromptError,
+    evaluate,
+    explain_dataset,
+    load,
+)
 from headwise_models._families.t5 import _buckets
-from support import DEVICES, relative_error
+from support import DEVICES, relative_error, run_command
 from tiny_models import edit_json
 
 RANDOM = np.random.default_rng(0)
@@ -180,7 +190,7 @@ def test_bad_input_is_named(flan):
         model.generate(SOURCE)
 
 
-def test_datasets_the_diff_and_the_evaluation_take_it(flan, tmp_path):
+def test_datasets_and_the_evaluation_take_it(flan, tmp_path):
     model, texts = load(flan), ["one source", "and a longer source"]
     (tmp_path / "rows.txt").write_text("\n".join(texts))
     explain_dataset(model, tmp_path / "rows.txt", tmp_path / "out.jsonl")
@@ -192,3 +202,46 @@ def test_datasets_the_diff_and_the_evaluation_take_it(flan, tmp_path):
         assert curves[0, 0] == pytest.approx(model.explain(texts[0]).score, rel=1e-4)
     last = model.explain(texts[0][-1], target=model.explain(texts[0]).target_id)
     assert curves[0, -1] == pytest.approx(last.score, abs=1e-4)
+
+
+def test_the_diff_runs_both_stacks(pair):
+    found = hw.diff("reference", "numpy", load(pair[0]), SOURCE)
+    assert found.ok
+    assert "layers.3.cross_attention.context" in json.dumps(found.to_dict())
+
+
+def test_the_commands_take_it(flan):
+    model = load(flan)
+    generated = json.loads(run_command("generate", flan, "a source", "--max-new-tokens", "3", "--json").stdout)
+    assert generated["token_ids"] == model.generate("a source", 3).token_ids
+    explained = json.loads(run_command("explain", flan, "a source", "--answer", "yes", "--json").stdout)
+    assert relative_error(np.array(explained["relevance"]), model.explain_answer("a source", "yes").relevance) < 1e-5
+
+
+def test_an_edit_of_either_stack_holds_in_logits_generation_and_explanation(pair):
+    folder, peer = pair
+    model, stacks = load(folder), (peer.get_encoder(), peer.get_decoder())
+    first, second = ((stack.block if hasattr(stack, "block") else stack.layers)[0] for stack in stacks)
+    push = torch.tensor(RANDOM.normal(size=peer.config.d_model), dtype=torch.float32)
+
+    def pushed(where, module, inputs, output):
+        x = output[0] if isinstance(output, tuple) else output
+        x[:, where] += push
+
+    edit = [Add("layers.0.output", push, tokens=[3]), Add("layers.2.output", push)]
+    with first.register_forward_hook(partial(pushed, 3)), second.register_forward_hook(partial(pushed, slice(None))):
+        written = peer.generate(torch.tensor([SOURCE]), max_new_tokens=8, no_repeat_ngram_size=1, use_cache=False)
+        logits = peer(torch.tensor([SOURCE]), decoder_input_ids=written[:, :-1]).logits
+    assert relative_error(model.logits([SOURCE], decoder_ids=written[:, :-1], edit=edit), logits) < 1e-5
+    assert model.generate(SOURCE, 8, no_repeat_ngram_size=1, edit=edit).token_ids == written[0, 1:].tolist()
+    e = model.explain_answer(SOURCE, written[0, 1:].tolist(), edit=edit, per_token=False)
+    assert e.score == pytest.approx(centered(*e.answer_ids)(logits[0]).item(), rel=1e-4)
+
+
+def test_a_run_and_the_lens_end_in_the_first_new_token(pair):
+    model = load(pair[0])
+    logits = hw.to_numpy(model.logits([SOURCE], decoder_ids=[opening_of(pair[1])]))[:, -1]
+    assert relative_error(model.run(SOURCE).logits, logits) < 1e-5
+    layers = model.lens(SOURCE)
+    assert layers[0].layer == 2
+    assert relative_error(layers[-1].logits, logits[0]) < 1e-5

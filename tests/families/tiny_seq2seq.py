@@ -12,6 +12,7 @@ BART_SIZES |= {"encoder_attention_heads": 3, "decoder_attention_heads": 2, "enco
 CASES = {
     "t5": ("T5", {}),
     "flan": ("T5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3}),
+    "bart": ("Bart", {"scale_embedding": True}),
 }
 
 
@@ -23,6 +24,7 @@ def save_seq2seq(case, folder, head="ConditionalGeneration", **more):
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
+        model.generation_config.update(forced_bos_token_id=0, forced_eos_token_id=None)
     model.save_pretrained(folder)
     save_byte_tokenizer(folder)
     return type(model).from_pretrained(folder, attn_implementation="eager")

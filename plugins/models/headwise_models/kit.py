@@ -3,7 +3,7 @@
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.table import LLAMA_TENSORS, Stored, Table, expert_tensors, within
-from headwise_models._errors import CheckpointError
+from headwise_models._errors import CheckpointError, PromptError
 from headwise_models._family import Family, Plan
 from headwise_models._networks.blocks import BLANK, MLP, Block, Part, PostNormBlock, blank, last_tokens
 from headwise_models._networks.decoder import Decoder
@@ -33,6 +33,7 @@ __all__ = [
     "Patching",
     "Plan",
     "PostNormBlock",
+    "PromptError",
     "Routing",
     "Stack",
     "Stored",

@@ -26,6 +26,7 @@ class Network(Part):
     head: Linear
     embedding_scale = 1.0
     logit_cap: float | None = None
+    trial_ids: Sequence[int] = (0, 0)  # a prompt that it can run on, to list its stages
 
     def embed(self, ids: NDArray[np.int64]) -> Array:
         rows = lookup(self.backend, self.embedding.stored, ids)

@@ -120,7 +120,7 @@ class TextModel(Model):
         )
 
     def _trial(self) -> Feed:
-        return self._feed([self._vocabulary.prompt([0, 0][: self.context_length])])
+        return self._feed([self._vocabulary.prompt(list(self._network.trial_ids[: self.context_length]))])
 
     def _output_name(self, index: int, fields: dict[str, Any]) -> str:
         return self._name_of(index, Tokens(fields["token_ids"][0].tolist(), fields["tokens"][0]))
