@@ -125,9 +125,8 @@ def t5() -> Iterator[Row]:
         f"transformers' forward and backward, {kind}": Contender("encoder_decoder.both_ways_transformers", (kind, 512))
         for kind in ("eager", "sdpa")
     }
-    yield _race("explain 512 tokens, Flan-T5-small", _ours("encoder_decoder.explain", 512), peers, {"best": 1.25}, 11)[
-        0
-    ]
+    ours = _ours("encoder_decoder.explain", 512)
+    yield _race("explain 512 tokens, Flan-T5-small", ours, peers, {"best": 1.25}, 11)[0]
 
 
 def quota() -> Iterator[Row]:

@@ -60,7 +60,7 @@ def test_a_family_agrees_and_a_changed_weight_is_blamed_on_its_own_stage(family,
     name, weight = [(n, p) for n, p in peer.named_parameters() if p.ndim == 2 and ".1." in n and "bias" not in n][-1]
     weight.data *= 1.01
     found = blamed(hw.diff(peer, "numpy", model, x, passes=["forward"]))
-    assert len(found) == 1 and found[0].endswith("_proj"), (name, found)
+    assert [stage.endswith("_proj") for stage in found] == [True], (name, found)
 
 
 @pytest.mark.parametrize(

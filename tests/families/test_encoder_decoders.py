@@ -245,3 +245,18 @@ def test_a_run_and_the_lens_end_in_the_first_new_token(pair):
     layers = model.lens(SOURCE)
     assert layers[0].layer == 2
     assert relative_error(layers[-1].logits, logits[0]) < 1e-5
+
+
+def test_cite_reports_the_drops_of_transformers(pair):
+    model, passages = load(pair[0]), ["Red. Blue.", "Tan"]
+    answer = model.explain_answer("?", "Red").answer_ids
+
+    def log_probability(*kept):
+        source = "\n\n".join(["Answer the question from these passages.", *kept, "Question: Hue?\nAnswer:"])
+        written = torch.tensor([[*opening_of(pair[1]), *answer[:-1]]])
+        logits = pair[1](torch.tensor([model.tokenizer.encode(source)]), decoder_input_ids=written).logits
+        return logits[0, -len(answer) :].log_softmax(-1)[range(len(answer)), answer].sum().item()
+
+    drops = model.cite("Hue?", passages, "Red", check=True).drops
+    expected = {i: log_probability(*passages) - log_probability(passages[1 - i]) for i in range(2)}
+    assert drops == pytest.approx(expected, abs=1e-4)

@@ -48,7 +48,7 @@ def test_tokens_logits_text_and_relevance_equal_transformers(name):
         assert relative_error(e.relevance, expected) < 1e-4
         assert e.score == pytest.approx(score, rel=1e-4)
         typed = model.explain_answer(text, made.text, per_token=False)
-        assert typed.answer_ids == answer[:-1] if answer[-1] == tokenizer.eos_token_id else answer
+        assert typed.answer_ids == (answer[:-1] if answer[-1] == tokenizer.eos_token_id else answer)
         del model
 
 
