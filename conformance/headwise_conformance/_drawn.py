@@ -5,15 +5,15 @@ from functools import partial
 from itertools import count
 from random import Random
 
-from headwise_conformance._case import ALL, Case
+from headwise_conformance._case import Case
 from headwise_conformance._checks import rows
 from headwise_conformance._covering import each_pair, each_value
 from headwise_conformance._tables import TABLES
 from headwise_conformance._tables.table import Table, Values
 
-LIMIT = 100.0  # the cost past which two values do not meet in the fixed set
 _CALLS_LIMIT = 15.0  # these checks make a row's calls many times
 _FURTHER = 8  # how many times as much the rows of other sets may cost
+_CALLS_DTYPES = ("float32", "float16")
 _MOST_SHRINKS = 150
 
 _CHECKS = {
@@ -25,17 +25,19 @@ _CHECKS = {
 
 
 def row_case(table: Table, row: Values, dtype: str, check: str = "sizes") -> Case:
-    name = f"{check}/kernel.{table.name}/{table.spell(row)}/{dtype}"
+    name = f"{check}/{table.subject}/{table.spell(row)}/{dtype}"
     return Case(name, table.size(row), partial(_CHECKS[check], table, row))
 
 
 def _parts(name: str) -> tuple[Table, Values, str, str] | None:
-    check, _, rest = name.partition("/kernel.")
-    if check not in _CHECKS or rest.count("/") != 2:
+    if name.count("/") < 3:
         return None
-    kernel, text, dtype = rest.split("/")
-    row = TABLES[kernel].read(text) if kernel in TABLES and dtype in ALL else None
-    return None if row is None else (TABLES[kernel], row, dtype, check)
+    check, subject, text, dtype = name.rsplit("/", 3)
+    table = TABLES.get(subject.partition(".")[2])
+    if table is None or check not in _CHECKS or subject != table.subject or dtype not in table.dtypes:
+        return None
+    row = table.read(text)
+    return None if row is None else (table, row, dtype, check)
 
 
 def by_name(name: str) -> Case | None:
@@ -46,15 +48,16 @@ def by_name(name: str) -> Case | None:
 def covering(seed: int = 0) -> Iterator[Case]:
     """Pairs meet in float32 and in each 16-bit dtype, where backends have their fast paths. Seed 0 is the fixed set."""
     for table in TABLES.values():
-        limit, calls_limit = (_FURTHER * each if seed else each for each in (LIMIT, _CALLS_LIMIT))
+        limit, calls_limit = (_FURTHER * each if seed else each for each in (table.limit, _CALLS_LIMIT))
         for row in _moved(table, each_pair(table, seed, limit), seed):
-            yield from (row_case(table, row, dtype) for dtype in ALL if dtype != "float64")
-        for row in _moved(table, each_value(table, seed, limit), seed):
+            yield from (row_case(table, row, dtype) for dtype in table.dtypes if dtype != "float64")
+        for row in _moved(table, each_value(table, seed, limit), seed) if "float64" in table.dtypes else ():
             yield row_case(table, row, "float64")
         for index, check in enumerate(check for check in _CHECKS if check != "sizes"):
             typical = filter(None, map(table.read, table.typical))
-            for row in _moved(table, [*typical, *each_value(table, seed + index, calls_limit)], seed):
-                yield from (row_case(table, row, dtype, check) for dtype in ("float32", "float16"))
+            drawn = each_value(table, seed + index, calls_limit) if table.draws_calls or seed else []
+            for row in _moved(table, [*typical, *drawn], seed):
+                yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
 
 
 def further(seed: int, endless: bool) -> Iterator[list[Case]]:

@@ -12,7 +12,6 @@ import numpy as np
 import headwise as hw
 from headwise.backend import Array, AttentionCall, DeltaRuleCall, ReferenceBackend
 from headwise.services import PathLike, collect
-from headwise_conformance._case import ALL
 from headwise_conformance._drawn import row_case
 from headwise_conformance._selection import Selection
 from headwise_conformance._tables import TABLES
@@ -85,7 +84,7 @@ class _Recorder(ReferenceBackend):
         table = TABLES[kernel]
         if (row := table.read(table.spell(table.plainest | values))) is None:
             raise hw.ConfigError(f"the model makes a call of {kernel} that its table cannot spell: {values}")
-        self.names |= dict.fromkeys(row_case(table, row, dtype).name for dtype in ALL)
+        self.names |= dict.fromkeys(row_case(table, row, dtype).name for dtype in table.dtypes)
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
         outputs, inputs = weight.shape

@@ -74,6 +74,14 @@ _ROWS = {
         "tokens.129+width.3072+gated.yes+layout.fused*",
     ],
     "arrays": ["tokens.65+start.32768"],
+    "narrow_linear": ["tokens.7+inputs.4096+outputs.65+stored.float16+values.far", "tokens.1+outputs.129280+bias.yes"],
+    "step": [
+        "layers.2+kv_heads.8+group.7+width.128+window.yes+rope.two+norm.offset+qk_norm.yes+stored.bfloat16",
+        "model.4096+past.4097+norm.layer+bias.yes+gated.no+kind.gelu_tanh",
+    ],
+    "windows": ["rows.56+tokens.56+window.7+shift.masked+bias.yes"],
+    "convolution": ["tokens.5+width.8192+pads.holes"],
+    "cache": ["kind.latent+batch.2+kv_heads.32+width.64+pads.left"],
 }
 
 _WRITTEN = """
@@ -174,11 +182,11 @@ forward/windowed.odd/float32
 def _of_tables() -> Iterator[str]:
     for kernel, table in TABLES.items():
         for text in table.typical:
-            for check in ("in_place", "varied", "threads"):
-                yield f"calls/{check}/kernel.{kernel}/{text}/float32"
+            for check in ("in_place", "varied", "threads") if table.family == "kernel" else ():
+                yield f"calls/{check}/{table.subject}/{text}/float32"
         for text in _ROWS[kernel]:
             for dtype in ("float32", "float16", "bfloat16")[: 3 if text.endswith("*") else 1]:
-                yield f"sizes/kernel.{kernel}/{text.removesuffix('*')}/{dtype}"
+                yield f"sizes/{table.subject}/{text.removesuffix('*')}/{dtype}"
 
 
 QUICK = (*_WRITTEN.split(), *_of_tables())

@@ -44,5 +44,5 @@ class Reruns:
 
 def _kin(name: str) -> tuple[str, str]:
     """The kernel or layer, and the dtype."""
-    subject = name.partition("/kernel.")[2] or name.partition("/")[2]
+    subject = name.partition("/kernel.")[2] or name.partition("/layer.")[2] or name.partition("/")[2]
     return subject.replace("/", ".").partition(".")[0], name.rpartition("/")[2]

@@ -39,7 +39,7 @@ def python(code, **environment):
 
 
 def test_conformance_holds_at_every_size():
-    written = headwise_conformance.cases(exclude=["sizes/kernel", "calls/"])
+    written = headwise_conformance.cases(exclude=["sizes/kernel", "sizes/layer", "calls/"])
     report = headwise_conformance.run(
         COMPILED, [case.name for case in written + headwise_conformance.cases(quick=True)]
     )
@@ -49,7 +49,7 @@ def test_conformance_holds_at_every_size():
 
 @pytest.mark.large
 def test_every_row_of_the_tables_passes():
-    assert headwise_conformance.run(COMPILED, ["sizes/kernel", "calls/"]).failures == []
+    assert headwise_conformance.run(COMPILED, ["sizes/kernel", "sizes/layer", "calls/"]).failures == []
 
 
 @settings(deadline=None, derandomize=True, max_examples=80)

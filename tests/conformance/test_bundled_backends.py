@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-WRITTEN = "--exclude sizes/kernel --exclude calls/"
+WRITTEN = "--exclude sizes/kernel --exclude sizes/layer --exclude calls/"
 
 
 def passed(folder, *arguments):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import headwise_conformance as conformance
 from headwise_conformance._covering import cheapest
-from headwise_conformance._drawn import LIMIT
 from headwise_conformance._tables import TABLES
 from support import ROOT, run_command
 from wrong_backends import wrong_backends
@@ -18,7 +17,8 @@ from wrong_backends import wrong_backends
 
 def rows(prefix, kernel, dtype):
     return [
-        TABLES[kernel].read(c.name.split("/")[-2]) for c in conformance.cases(f"{prefix}/kernel.{kernel}/*/{dtype}")
+        TABLES[kernel].read(c.name.split("/")[-2])
+        for c in conformance.cases(f"{prefix}/{TABLES[kernel].subject}/*/{dtype}")
     ]
 
 
@@ -33,8 +33,8 @@ def apart(kernel, dtype):
 @pytest.mark.parametrize("kernel", TABLES)
 def test_every_value_is_run_and_every_affordable_pair_meets(kernel):
     table = TABLES[kernel]
-    for dtype in ("float32", "float16", "bfloat16"):
-        assert [pair for pair in apart(kernel, dtype) if table.cost(cheapest(table, pair)) <= LIMIT] == []
+    for dtype in set(table.dtypes) - {"float64"}:
+        assert [pair for pair in apart(kernel, dtype) if table.cost(cheapest(table, pair)) <= table.limit] == []
     seen = {item for row in rows("sizes", kernel, "float32") for item in row.items()}
     assert seen >= {(name, value) for name, values in table.dimensions.items() for value in values}
 

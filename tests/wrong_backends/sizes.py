@@ -96,3 +96,39 @@ class WideGeluByItsApproximation(ReferenceBackend):
 class CacheWrapsAt32768(ReferenceBackend):
     def write_rows(self, buffer, start, rows):
         return super().write_rows(buffer, start % 2**15, rows)
+
+
+class _Namespace:
+    """NumPy, with some functions replaced."""
+
+    def __init__(self, **functions):
+        vars(self).update(functions)
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+
+@wrong("sizes", "layer.windows/")
+class MaskOfTheFirst32Samples(ReferenceBackend):
+    def attention(self, call, keep):
+        if (mask := call.visibility.mask) is not None:
+            call = replace(call, visibility=replace(call.visibility, mask=mask[np.arange(len(mask)) % 32]))
+        return super().attention(call, keep)
+
+
+@wrong("sizes", "layer.convolution/")
+class FlipStopsAt4096Columns(ReferenceBackend):
+    xp = _Namespace(flip=lambda x, axis: np.concatenate([np.flip(x[..., :4096], axis), x[..., 4096:]], axis=-1))
+
+
+@wrong("sizes", "layer.cache/")
+class LargeTakeMovesNothing(ReferenceBackend):
+    xp = _Namespace(
+        take=lambda x, index, axis: x if x.shape[-1] >= 256 and len(x) == len(index) else x.take(index, axis)
+    )
+
+
+@wrong("sizes", "kernel.delta_rule/*heads.64")
+class StateGradientOfTheFirst32Heads(ReferenceBackend):
+    def delta_rule_backward(self, grad, grad_state, call, saved, hold_gates):
+        return super().delta_rule_backward(grad, grad_state[:, np.arange(grad.shape[1]) % 32], call, saved, hold_gates)

@@ -114,7 +114,7 @@ class _Call:
         if side is not self.trial:
             return host
         dtype = side.wide if is_wide else side.dtype
-        array = _laid_out(side, host, dtype if host.dtype.kind == "f" else None, self.row["layout"])
+        array = _laid_out(side, host, dtype if host.dtype.kind == "f" else None, self.row.get("layout", "packed"))
         if key in self.placed:
             fresh, (array, before) = array, self.placed[key]
             if before is not host:

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import combinations, product
 from typing import Any, TypeAlias
 
+from headwise_conformance._case import ALL
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._trial import Side, Trial
 
@@ -21,6 +22,10 @@ _PLAIN = "plain"
 class Table(ABC):
     """Attributes:
     name: the kernel's.
+    family: "kernel" where the backend's methods are called directly, and "layer" where a module calls them.
+    dtypes: those that its rows run in.
+    limit: the cost past which two values do not meet in the fixed set.
+    draws_calls: whether the fixed set has sequences of calls for every cheap value, or for `typical` alone.
     dimensions: the values of each. The first is the plainest, and later ones shrink towards it.
     extras: dimensions that only `required` rows and a model's calls set.
     sizes: the dimensions that may be any whole number.
@@ -33,6 +38,10 @@ class Table(ABC):
     """
 
     name: str
+    family = "kernel"
+    dtypes: Sequence[str] = ALL
+    limit = 100.0
+    draws_calls = True
     dimensions: Mapping[str, Sequence[Value]]
     extras: Mapping[str, Sequence[Value]] = {}
     sizes: Sequence[str]
@@ -103,6 +112,10 @@ class Table(ABC):
 
     def size(self, row: Values) -> int:
         return int(max(row[name] for name in self.sizes if isinstance(row[name], int)))
+
+    @property
+    def subject(self) -> str:
+        return f"{self.family}.{self.name}"
 
     @cached_property
     def plainest(self) -> Values:

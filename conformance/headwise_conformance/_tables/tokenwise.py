@@ -246,11 +246,12 @@ class ArrayMethods(Table):
         return {name: trial.many(row["batch"], row["heads"], count, row["width"]) for name, count in lengths.items()}
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        backend, x = side.backend, a["x"]
+        backend, x, buffer_rows = side.backend, a["x"], a["buffer"].shape[2]
         outputs = {
             "write_rows": backend.write_rows(backend.copy(a["buffer"]), row["start"], x),
             "sum_to": backend.sum_to(x, (x.shape[1], 1, x.shape[3])),
             "stabilize": backend.stabilize(x, row["epsilon"]),
             "erf": backend.erf(backend.widen(x)),
+            "take": backend.xp.take(a["buffer"], buffer_rows - 1 - backend.arange(0, buffer_rows), axis=2),
         }
         return Run(outputs, lambda _: {})
