@@ -21,10 +21,13 @@ def each_value(table: Table, seed: int, limit: float) -> list[Values]:
 
 
 def each_pair(table: Table, seed: int, limit: float) -> list[Values]:
-    """The table's `required` rows, and more until every value has come up, and every pair that `limit` allows."""
+    """The `required` rows, and more until every value has come up, and each pair or fast path within `limit`."""
     draw = _Draw(table, seed, 2)
     rows = [draw.filled(part, row) for part in table.required() if (row := cheapest(table, part))]
     rows += draw.rows(table.pairs(), limit)
+    for part in table.on_fast_paths():
+        row = None if any(part.items() <= row.items() for row in rows) else cheapest(table, part)
+        rows += [row] if row and table.cost(row) <= limit else []  # unfilled, so that its other options are off
     missing = [part for part in table.singles() if not any(part.items() <= row.items() for row in rows)]
     return rows + [draw.filled(part, row) for part in missing if (row := cheapest(table, part))]
 

@@ -39,6 +39,14 @@ def test_every_value_is_run_and_every_affordable_pair_meets(kernel):
     assert seen >= {(name, value) for name, values in table.dimensions.items() for value in values}
 
 
+@pytest.mark.parametrize("kernel", [name for name, table in TABLES.items() if table.fast_paths])
+def test_each_option_comes_up_on_each_fast_path(kernel):
+    table, drawn = TABLES[kernel], rows("sizes", kernel, "float32")
+    affordable = [p for p in table.on_fast_paths() if (row := cheapest(table, p)) and table.cost(row) <= table.limit]
+    assert len(affordable) > 0.9 * len(list(table.on_fast_paths()))
+    assert [part for part in affordable if not any(part.items() <= row.items() for row in drawn)] == []
+
+
 def test_the_page_counts_the_pairs_that_meet():
     page = (ROOT / "docs" / "reference" / "conformance.md").read_text(encoding="utf-8")
     for kernel, table in TABLES.items():
@@ -48,7 +56,7 @@ def test_the_page_counts_the_pairs_that_meet():
 
 def test_the_drawn_names_are_the_same_on_every_machine():
     """Backends name them in `expected_failures`. Change this sum only with a table."""
-    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 2532380056
+    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 537176286
 
 
 @given(st.data(), st.sampled_from(list(TABLES.values())))

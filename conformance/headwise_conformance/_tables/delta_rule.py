@@ -35,6 +35,7 @@ class DeltaRule(Table):
         "tokens.33+width.64+value_width.same",
         "tokens.1+width.128+value_width.same",
     )
+    fast_paths = [{"width": 128, "value_width": "same", "tokens": 1}, {"width": 64, "tokens": 65}]
     wide_signals = True
 
     def cost(self, row: Values) -> float:

@@ -33,6 +33,7 @@ class Table(ABC):
     options: those that change no shape. A backend may bake one into a compiled kernel, or branch on it.
     flexible: those that are moved to make a pair of other values valid or affordable.
     typical: a prompt's call and a step's in a small model, as they are spelled. Sequences of calls always have these.
+    fast_paths: sizes for which backends write special code. Each meets every value of every option.
     has_plain_rule: whether the kernels of relevance in gradient form give true gradients.
     wide_signals: whether gradients come in float32 or better.
     """
@@ -49,6 +50,7 @@ class Table(ABC):
     options: Sequence[str] = ()
     flexible: Sequence[str] = ()
     typical: Sequence[str]
+    fast_paths: Sequence[Values] = ()
     has_plain_rule = False
     wide_signals = False
 
@@ -93,6 +95,10 @@ class Table(ABC):
         for a, b in combinations(self.dimensions, 2):
             for values in product(self.dimensions[a], self.dimensions[b]):
                 yield dict(zip((a, b), values, strict=True))
+
+    def on_fast_paths(self) -> Iterator[Values]:
+        for path, name in product(self.fast_paths, self.options):
+            yield from (path | {name: value} for value in self.dimensions[name])
 
     def required(self) -> Iterable[Values]:
         """Sets of more than two values that must meet, whatever they cost."""

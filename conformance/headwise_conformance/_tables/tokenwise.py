@@ -15,6 +15,7 @@ _TOKENS = (2, 1, 7, 16, 64, 129, 512, 1025, 4097, 65537)
 # From GPT-2 and SmolLM2 to Llama-70B (8,192 and 28,672) and DeepSeek-V3 (7,168 and 18,432), and some off every tile.
 _MODEL_WIDTHS = (8, 3, 64, 65, 96, 128, 576, 768, 1025, 2880, 4096, 7168, 8192)
 _MLP_WIDTHS = (14336, 18432, 28672)
+_SIDES = (("inputs", "outputs"), ("outputs", "inputs"))
 
 
 def _leading(row: Values) -> tuple[int, ...]:
@@ -42,6 +43,7 @@ class Linear(Table):
         "tokens.64+inputs.576+outputs.512+bias.yes",
         "tokens.1+inputs.576+outputs.512",
     )
+    fast_paths = [{side: 4096, other: 64, "tokens": count} for side, other in _SIDES for count in (1, 64)]
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
@@ -94,6 +96,7 @@ class Norm(Table):
         "tokens.64+width.1024+kind.layer+bias.yes",
         "tokens.1+width.4096",
     )
+    fast_paths = [{"width": 4096, "tokens": 1}, {"width": 4096, "tokens": 16}, {"width": 128, "tokens": 64}]
 
     def cost(self, row: Values) -> float:
         return float(2 + _count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
@@ -145,6 +148,7 @@ class Rope(Table):
         "heads.9+tokens.129+width.64",
         "heads.32+tokens.1+width.128",
     )
+    fast_paths = [{"width": width, "tokens": count} for width in (64, 128) for count in (1, 64)]
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
@@ -196,6 +200,7 @@ class Activation(Table):
         "tokens.33+width.2048+gated.yes",
         "tokens.1+width.14336+gated.yes",
     )
+    fast_paths = [{"width": 14336, "tokens": 1}, {"width": 1536, "tokens": 16}]
 
     def cost(self, row: Values) -> float:
         each = (1.2e-3 if row["kind"] == "gelu" else 1.4e-4) * (2 if row["gated"] == "yes" else 1)
