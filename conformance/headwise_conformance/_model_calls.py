@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import headwise as hw
@@ -68,6 +69,16 @@ def _leading(x: Array, heads: bool = False) -> dict[str, int]:
     return found | {"batch": math.prod(outer) if outer else 0, "tokens": tokens}
 
 
+def _stored(weight: Array) -> str | None:
+    """The 16-bit dtype that a widened weight came from, judged by its first rows."""
+    first = weight[:16]
+    for dtype in (ml_dtypes.bfloat16, np.float16):
+        with np.errstate(over="ignore"):
+            if first.any() and np.array_equal(first.astype(dtype).astype(first.dtype), first):
+                return np.dtype(dtype).name
+    return None
+
+
 def _yes(flag: object) -> str:
     return "yes" if flag else "no"
 
@@ -91,6 +102,9 @@ class _Recorder(ReferenceBackend):
         kinds = {"bias": _yes(bias is not None), "weight": "frozen" if weight.size > _MOST_TRAINED else "trained"}
         layout = "transposed" if _layout(weight) == "transposed" else "packed" if _layout(x) == "packed" else "fused"
         self._note("linear", **_leading(x), inputs=inputs, outputs=outputs, layout=layout, **kinds)
+        if stored := _stored(weight):
+            narrow = {"bias": kinds["bias"], "stored": stored, "memory": "mapped"}
+            self._note("narrow_linear", **_leading(x), inputs=inputs, outputs=outputs, **narrow)
         return _PLAIN.linear(x, weight, bias)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 
 import pytest
+import torch
 
 import headwise_conformance as conformance
 from headwise.backend import ReferenceBackend
@@ -27,6 +28,14 @@ def test_the_rows_have_the_shapes_and_options_of_the_checkpoint(folder):
         "sizes/kernel.activation/tokens.8+width.40+gated.yes/float32",
         "sizes/kernel.linear/tokens.1+inputs.24+outputs.256/float32",
     } <= set(listing.split())
+    assert "narrow_linear" not in listing
+
+
+@pytest.mark.parametrize(("dtype", "spelled"), [("bfloat16", ""), ("float16", "stored.float16+")])
+def test_a_16_bit_checkpoint_has_its_products_with_narrow_weights(dtype, spelled, tmp_path):
+    save_tiny("Llama", tmp_path).to(getattr(torch, dtype)).save_pretrained(tmp_path)
+    listing = run_command("conformance", "--list", "--model", tmp_path, "--text", "nine here").stdout
+    assert f"sizes/kernel.narrow_linear/tokens.1+inputs.24+outputs.256+{spelled}memory.mapped/float32" in listing
 
 
 def test_a_right_backend_passes_on_a_model_too_short_for_the_long_prompt(folder):

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import re
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,15 +21,16 @@ class KernelFaultError(Exception):
 
 class Shim:
     def __init__(self, folder):
-        self._folder, self._libraries = folder, {}
+        self._folder, self._libraries, self._building = folder, {}, threading.Lock()
         self._runtime_path = folder / "runtime.so"
         _gpp("-O2", "-shared", SHIM / "runtime.cpp", "-o", self._runtime_path)
-        self._launch = ctypes.CDLL(str(self._runtime_path)).shim_launch
+        self._launch = ctypes.PyDLL(str(self._runtime_path)).shim_launch  # it holds the GIL: one launch at a time
         self._launch.restype = ctypes.c_char_p
 
     def kernel(self, source, name):
-        if source not in self._libraries:
-            self._libraries[source] = self._build(source)
+        with self._building:
+            if source not in self._libraries:
+                self._libraries[source] = self._build(source)
         return ctypes.c_char.in_dll(self._libraries[source], f"shim_kernel_{name}")
 
     def launch(self, kernel, blocks, threads, warp, values, bounds):

@@ -1,7 +1,7 @@
 """The conformance suite on the real backend, with its kernels on the shim.
 
 By default each small check runs at both warp widths and some larger ones at one, with the dtypes taking turns. With
-HEADWISE_SHIM_EVERY_CASE=1 every case up to MOST_SIZE runs at both, which takes several times as long.
+HEADWISE_SHIM_EVERY_CASE=1 the cases up to MOST_SIZE run at both, but of the larger drawn rows only the quick list's.
 """
 
 import os
@@ -26,7 +26,12 @@ LARGER = (
     "norm",
     "rope",
     "delta",
+    "_norm.width_6",
+    "_norm.tokens_6",
+    "rope.*.tokens_6",
+    "delta_rule.decay_*t.6",
 )
+DRAWN = ("sizes/kernel", "sizes/layer", "calls/")  # a row may be large in several dimensions, which the shim is slow at
 FOR_TENSOR_CORES = (
     "causal.33.width_",
     "window.129/",
@@ -41,8 +46,13 @@ GROUPS = sorted({case.group for case in conformance.cases(max_size=SMALL)})
 def chosen(group, turn):
     every = [case for case in conformance.cases(max_size=MOST_SIZE) if case.group == group]
     if EVERY_CASE:
-        return every
-    larger = [case for case in conformance.cases(LARGER) if case.group == group and SMALL < case.size <= MOST_SIZE]
+        quick = conformance.cases(quick=True)
+        return [case for case in every if case.size <= SMALL or case in quick or not case.name.startswith(DRAWN)]
+    larger = [
+        case
+        for case in conformance.cases(LARGER, exclude=DRAWN)
+        if case.group == group and SMALL < case.size <= MOST_SIZE
+    ]
     return in_turn([case for case in every if case.size <= SMALL], turn) + in_turn(larger, turn)[turn % 2 :: 2]
 
 
@@ -68,7 +78,8 @@ def test_group(machine, group, warp):
 def test_tensor_cores(machine, dtype):
     patterns = ("attention", "masks/", "extremes/") if EVERY_CASE else FOR_TENSOR_CORES
     passes(
-        "cupy:tensor-cores", [case for case in conformance.cases(patterns, max_size=MOST_SIZE) if case.dtype == dtype]
+        "cupy:tensor-cores",
+        [case for case in conformance.cases(patterns, max_size=MOST_SIZE, exclude=DRAWN) if case.dtype == dtype],
     )
     assert machine.launches["mma_forward"] > 20
     assert machine.launches["mma_backward"] > 20
