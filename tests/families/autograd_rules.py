@@ -1,4 +1,4 @@
-"""The relevance rules of T5, BART, Gemma and Qwen3-MoE, restated as hooks on transformers' own models."""
+"""The relevance rules of the model families, restated as hooks on transformers' own models."""
 
 import contextlib
 from functools import partial
@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import nn
 
-_ROLES = {name: name[0] for x in "qkv" for name in (x, f"{x}_proj")}
+_ROLES = {name: name[0] for x in "qkv" for name in (x, f"{x}_proj", f"{x}_lin")}
+_ROLES |= {name: name[0] for name in ("query", "key", "value")}
 _SHARES = {"attnlrp": {"q": 0.25, "k": 0.25, "v": 0.5}, "cplrp": {"q": 0.0, "k": 0.0, "v": 1.0}}
 _GATE_SHARES = {"attnlrp": (0.5, 0.5), "cplrp": (0.0, 1.0)}
 
@@ -23,7 +24,7 @@ def share_of(y, share):
 def _layer_norm(module, inputs, output):
     centred = inputs[0] - inputs[0].mean(-1, keepdim=True)
     spread = (centred.square().mean(-1, keepdim=True) + module.eps).sqrt().detach()
-    return centred / spread * module.weight + module.bias
+    return centred / spread * module.weight + (0 if module.bias is None else module.bias)
 
 
 def _identity(module, inputs, output):
@@ -52,6 +53,9 @@ def hook_for(name, module, attention):
         return partial(_experts, attention)
     if any(part in kind for part in ("RMSNorm", "T5LayerNorm", "GELU", "SiLU")):
         return _identity
+    qkv = tuple(_SHARES[attention].values())
+    if parts := {"Wqkv": qkv, "c_attn": qkv, "Wi": (gate, up)}.get(last):  # several projections in one
+        return lambda module, inputs, y: torch.cat(list(map(share_of, y.chunk(len(parts), -1), parts)), -1)
     share = _SHARES[attention][_ROLES[last]] if last in _ROLES else None
     share = {"wi_0": gate, "gate_proj": gate, "wi_1": up, "up_proj": up}.get(last, share)
     return None if share is None else lambda module, inputs, y: share_of(y, share)

@@ -18,16 +18,21 @@ from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._explaining.reading import LensLayer, RunResult
 from headwise_models._family import Family
 from headwise_models._generating.loop import Generation, NewToken
+from headwise_models._tasks.embedder import SentenceEmbedder
 from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.load import load
+from headwise_models._tasks.masked_model import MaskedLanguageModel
+from headwise_models._tasks.question_answerer import Answer, QuestionAnswerer
 from headwise_models._tasks.text_classifier import TextClassifier
+from headwise_models._tasks.token_classifier import Tag, TokenClassifier
 from headwise_models._text.tokenizer import Tokenizer
 
 __all__ = [
     "Account",
     "Add",
+    "Answer",
     "AnswerExplanation",
     "Checkpoint",
     "CheckpointError",
@@ -45,15 +50,20 @@ __all__ = [
     "ImageExplanation",
     "LanguageModel",
     "LensLayer",
+    "MaskedLanguageModel",
     "ModelNotFoundError",
     "NewToken",
     "NumericError",
     "PromptError",
+    "QuestionAnswerer",
     "RunResult",
     "Scores",
+    "SentenceEmbedder",
     "Set",
+    "Tag",
     "Task",
     "TextClassifier",
+    "TokenClassifier",
     "Tokenizer",
     "evaluate",
     "explain_dataset",

@@ -7,6 +7,7 @@ from typing import Any
 from headwise import Backend, ConfigError
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.config import Config
+from headwise_models._checkpoints.sentence_settings import SentenceSettings
 from headwise_models._checkpoints.table import Table
 from headwise_models._networks.network import Network
 from headwise_models._vision.patches import Patching
@@ -17,7 +18,8 @@ class Plan:
     """A blank network, the task that it serves, and where a checkpoint keeps its tensors.
 
     Attributes:
-        task: "language model", "encoder-decoder", "text classifier" or "image classifier".
+        task: "language model", "encoder-decoder", "text classifier", "token classifier", "masked language model",
+            "question answerer", "sentence embedder" or "image classifier".
         tensors: the stored name of each parameter, or of a module above it. `*` stands for an index.
         prefixes: the ways in which the body's names may start. The table is written with the last. A checkpoint
             has the first that any of its tensors starts with, or none, as a bare model does.
@@ -25,6 +27,7 @@ class Plan:
         context_length: the most tokens that a model of text takes.
         token_types: how many it has.
         patching: how a model of pictures cuts them up.
+        sentences: how an embedder pools. `load` sets it, from the files of sentence-transformers.
     """
 
     network: Network
@@ -36,6 +39,7 @@ class Plan:
     context_length: int | None = None
     token_types: int = 0
     patching: Patching | None = None
+    sentences: SentenceSettings | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headwise_models._checkpoints.adapter_settings import AdapterSettings
 from headwise_models._checkpoints.checkpoint import Checkpoint
-from headwise_models._checkpoints.tensor_file import Tensors, widened
+from headwise_models._checkpoints.tensor_file import Alias, Tensors, widened
 from headwise_models._errors import CheckpointError
 
 _KEY = re.compile(
@@ -27,26 +27,14 @@ _LABEL_HEADS = (
 
 
 @dataclass(frozen=True)
-class _Alias:
-    tensors: Tensors
-    name: str
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self.tensors.shape(self.name)
-
-    def stored(self, name: str) -> NDArray[Any]:
-        return self.tensors.stored(self.name)
-
-
-@dataclass(frozen=True)
 class _Sum:
     """A tensor plus `scale` times a product of the adapter's. DoRA then gives each row the length in `magnitude`."""
 
     base: Tensors
-    factors: Sequence[_Alias]
+    factors: Sequence[Alias]
     scale: float
     transposed: bool = False
-    magnitude: _Alias | None = None
+    magnitude: Alias | None = None
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.base.shape(name)
@@ -73,11 +61,11 @@ class Adapted(Checkpoint):
         self._set(**base.config)
         self.settings, self._base = settings, base
         self._source.is_whole = False
-        self._parts = defaultdict[str, dict[str, _Alias]](dict)
+        self._parts = defaultdict[str, dict[str, Alias]](dict)
         for key in names:
             if (found := _KEY.fullmatch(re.sub(r"(?<=magnitude_vector)\.weight$", "", key))) is None:
                 raise CheckpointError(f"the adapter's tensor {key} belongs to no module")
-            self._parts[found[1]][found[2]] = _Alias(tensors, key)
+            self._parts[found[1]][found[2]] = Alias(tensors, key)
         if not any(part.startswith("lora_") for parts in self._parts.values() for part in parts):
             raise CheckpointError("the adapter has no LoRA tensors")
         self._shards, self.untouched = dict(base._shards), set(base._shards)
@@ -94,7 +82,7 @@ class Adapted(Checkpoint):
             raise CheckpointError("the adapter's ensure_weight_tying is not implemented; merge it with PEFT")
         held = next((name for name in tied if name in self._base._shards), tied[0])
         for name in tied:
-            self._shards.setdefault(name, _Alias(self._base._shard(held), held))
+            self._shards.setdefault(name, Alias(self._base._shard(held), held))
         return True
 
     def merge(self, transposed: Collection[str]) -> None:
@@ -102,13 +90,13 @@ class Adapted(Checkpoint):
         for module, parts in self._parts.items():
             inner = _any_layer(module.removeprefix("base_model.model."))
             if lora := {part: tensor for part, tensor in parts.items() if part.startswith("lora_")}:
-                self._add(module, lora, any(name.endswith(inner) for name in transposed))
+                self._add_lora(module, lora, any(name.endswith(inner) for name in transposed))
         adapted = (module for module in self._parts if self.settings.covers_every_layer(module))
         everywhere = {_any_layer(self._stored_name(module, "weight")) for module in adapted}
         if bare := sorted(name for name in self.untouched if _any_layer(name) in everywhere):
             raise self._for_another_base(f"it has nothing for {bare[0]}, although its target_modules name that")
 
-    def _add(self, module: str, parts: dict[str, _Alias], transposed: bool) -> None:
+    def _add_lora(self, module: str, parts: dict[str, Alias], transposed: bool) -> None:
         name, is_embedding = self._stored_name(module, "weight"), "lora_embedding_A" in parts
         pair = ("lora_embedding_B", "lora_embedding_A") if is_embedding else ("lora_B.weight", "lora_A.weight")
         wanted = [*pair, *(["lora_magnitude_vector"] if self.settings.values.get("use_dora") else [])]
@@ -136,7 +124,7 @@ class Adapted(Checkpoint):
                 )
             self._shards[bias] = _Sum(self._shards[bias], (added,), scale)
 
-    def _replace(self, name: str, tensor: _Alias) -> None:
+    def _replace(self, name: str, tensor: Alias) -> None:
         """With a module that was trained whole. A new head, or a longer vocabulary, changes the config."""
         shape = tensor.shape(name)
         before = self._base.shape(name) if name in self._base._shards else shape

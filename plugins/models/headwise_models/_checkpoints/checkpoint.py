@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.source import Source
-from headwise_models._checkpoints.tensor_file import TensorFile, Tensors, copy_floats
+from headwise_models._checkpoints.tensor_file import Alias, TensorFile, Tensors, copy_floats
 from headwise_models._errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"
@@ -22,6 +22,7 @@ class Checkpoint:
 
     def __init__(self, source: Source) -> None:
         self._source, self._name = source, source.name
+        self._sources = [source]  # an adapter's files come before its base's
         self._values = source.json("config.json") or {}
         self._config = Config(self._values)
 
@@ -45,6 +46,10 @@ class Checkpoint:
         """Change the config, before a family reads it."""
         self._values = self._values | values
         self._config = Config(self._values)
+
+    def _add(self, prefix: str, file: TensorFile) -> None:
+        """Take in the tensors of one more file, with `prefix` before each name."""
+        self._shards |= {prefix + name: Alias(file, name) for name in file.names}
 
     def _stored(self, name: str) -> NDArray[Any]:
         return self._shard(name).stored(name)

@@ -66,7 +66,7 @@ def _adapter(source: Source, base: Any) -> Checkpoint:
     checkpoint = Adapted(under, settings, tensors, tensors.names)
     if any(source.file(name) for name in _READER_MARKS):  # training may have added tokens, or a chat template
         checkpoint._source.reader = source
-    checkpoint._name = source.name
+    checkpoint._name, checkpoint._sources = source.name, [source, under._source]
     return checkpoint
 
 

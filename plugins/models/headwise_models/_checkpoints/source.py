@@ -7,11 +7,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from headwise.services import PathLike
 from headwise_models._errors import CheckpointError, ModelNotFoundError
 
+_Content = TypeVar("_Content")
 _LFS_POINTER = b"version https://git-lfs."
 _BUSY = {408, 429, 500, 502, 503, 504}  # the answers after which the hub's client tries again
 _QUICK_FAILURE = 2.0  # seconds
@@ -87,14 +88,20 @@ class Source:
         return path
 
     def json(self, name: str) -> dict[str, Any] | None:
+        return self._parsed(name, dict, "object")
+
+    def json_list(self, name: str) -> list[Any]:
+        return self._parsed(name, list, "array") or []
+
+    def _parsed(self, name: str, kind: type[_Content], noun: str) -> _Content | None:
         if (path := self.file(name)) is None:
             return None
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} cannot be read as JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} must hold a JSON object, got {type(content).__name__}")
+        if not isinstance(content, kind):
+            raise CheckpointError(f"{path} must hold a JSON {noun}, got {type(content).__name__}")
         return content
 
     def fetch_for_later(self, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,6 +21,20 @@ class Tensors(Protocol):
     def shape(self, name: str) -> tuple[int, ...]: ...
 
     def stored(self, name: str) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A tensor under another name."""
+
+    tensors: Tensors
+    name: str
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensors.shape(self.name)
+
+    def stored(self, name: str) -> NDArray[Any]:
+        return self.tensors.stored(self.name)
 
 
 class TensorFile:

@@ -29,6 +29,7 @@ _WRITING = {
     "contrast_column": click.option("--contrast-column", metavar="NAME", help="Where each row's contrast is."),
     "answer_column": click.option("--answer-column", metavar="NAME", help="Where each row's answer is."),
     "pair_column": click.option("--pair-column", metavar="NAME", help="Where each row's second text is."),
+    "at_column": click.option("--at-column", metavar="NAME", help="Where each row's word to explain is."),
     "batch_size": click.option(
         "--batch-size", type=click.IntRange(1), default=BATCH_SIZE, show_default=True, help="The most prompts at once."
     ),

@@ -11,11 +11,18 @@ from headwise.services import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
 from headwise_models._cli.options import check_outputs, model_options, refuse, template_option
 from headwise_models._datasets.choices import Choices
-from headwise_models._datasets.explainer import check_chats, check_reads_text
+from headwise_models._datasets.explainer import check_chats
 from headwise_models._datasets.reading import PromptFile, Row
 from headwise_models._datasets.running import report_bad_row
 from headwise_models._errors import PromptError
-from headwise_models._evaluation.deletion import DELETIONS, MOST_STEPS, built_in_prompts, checked_question, evaluate
+from headwise_models._evaluation.deletion import (
+    DELETIONS,
+    MOST_STEPS,
+    built_in_prompts,
+    check_can_evaluate,
+    checked_question,
+    evaluate,
+)
 from headwise_models._evaluation.wording import METHODS, caption
 from headwise_models._explaining.scores import SCORES
 from headwise_models._tasks.load import load
@@ -73,7 +80,7 @@ def evaluate_command(
     if source is not None:
         check_input(source)
     loaded = load(model, device=device, dtype=dtype)
-    check_reads_text(loaded)
+    check_can_evaluate(loaded)
     chat_options = check_chats(loaded, template_args) if chat or template_args else {}
     choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)
     built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))

@@ -24,6 +24,7 @@ from headwise_models._cli.options import (
 from headwise_models._cli.terminal import print_explanation, print_image_explanation
 from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.scores import SCORES
+from headwise_models._tasks.embedder import SentenceEmbedder
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.load import load
@@ -31,7 +32,8 @@ from headwise_models._text.words import splits_a_word
 from headwise_models._vision.images import open_picture
 
 _METHOD = ("target", "contrast", "score", "attention", "recompute")
-_PASSED_ON = ("template_args", "answer", "settings", "attention_maps", "pair")
+_FOR_EMBEDDERS = ("prompt_name", "pair_prompt_name")
+_PASSED_ON = ("template_args", "answer", "settings", "attention_maps", "pair", "at", *_FOR_EMBEDDERS)
 _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate", "settings", "span")
 
 
@@ -42,6 +44,10 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @chat_options
 @click.option("--image", metavar="FILE", help="A picture to explain in place of TEXT, for an image classifier.")
 @click.option("--pair", metavar="TEXT", help="A second text: a passage to rank, a hypothesis, a question's context.")
+@click.option("--at", metavar="WORD", help="The word whose tag to explain, for a token classifier.")
+@click.option("--at-index", type=int, metavar="N", help="In place of --at, a token's index; it also picks among masks.")
+@click.option("--prompt-name", metavar="NAME", help="Which of an embedder's prompts goes before TEXT, such as query.")
+@click.option("--pair-prompt-name", metavar="NAME", help="The same, for --pair.")
 @click.option("--target", help="The token or label to explain, such as ' Paris'.  [default: the predicted one]")
 @click.option(
     "--contrast", help="Explain the target's logit minus this one's, or an answer's score minus this answer's."
@@ -69,7 +75,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @click.option("--png", metavar="FILE", help="Write a picture.")
 @dataset_options
 def explain_command(**given: Any) -> None:
-    """Show which tokens of TEXT caused MODEL's next token, its whole answer, or its label.
+    """Show which tokens of TEXT caused MODEL's next token, its whole answer, its label, or a likeness to --pair.
 
     MODEL is a hub name or a folder. Without TEXT, the prompt is read from standard input.
 
@@ -78,9 +84,12 @@ def explain_command(**given: Any) -> None:
       headwise explain distilbert/distilgpt2 "The Eiffel Tower is in" --heads
       headwise explain distilbert/distilgpt2 "Once upon a" --generate 8 --html page.html
       headwise explain distilbert/distilgpt2 --input in.csv --output out.jsonl
+      headwise explain dslim/bert-base-NER "She flew to Paris." --at Paris
       headwise explain google/vit-base-patch16-224 --image cat.jpg --png why.png
     """
     _check_combinations(given)
+    if given["at_index"] is not None:
+        given["at"] = given["at_index"]
     if given["dataset"] is not None:
         _explain_dataset(given)
         return
@@ -98,8 +107,10 @@ def _check_combinations(given: dict[str, Any]) -> None:
         refuse("needs --image", "gamma")
     else:
         refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", "pair")
-        refuse("does not go with --image", *_FOR_LANGUAGE_MODELS)
+        refuse("does not go with --image", "at", "at_index", *_FOR_EMBEDDERS, *_FOR_LANGUAGE_MODELS)
         refuse("does not go with --image; --png draws the picture", "html")
+    if given["at"] is not None:
+        refuse("does not go with --at", "at_index")
     if given["ids"]:
         refuse("needs a text, and does not go with --ids", "chat", "system", "template_args")
     if given["answer"] is not None:
@@ -148,7 +159,13 @@ def _explain_text(given: dict[str, Any]) -> None:
     if isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")
     if not isinstance(model, LanguageModel):
-        refuse(f"needs a language model, and {model.name} is a classifier", *_FOR_LANGUAGE_MODELS)
+        refuse(f"needs a language model, and {model.name} is a {model._plan.task}", *_FOR_LANGUAGE_MODELS)
+    if isinstance(model, SentenceEmbedder):
+        refuse(f"does not go with {model.name}, an embedder, which has only a similarity", "target", "contrast")
+    else:
+        refuse(f"needs a sentence embedder, and {model.name} is not one", *_FOR_EMBEDDERS)
+    if "at" not in model._choices:
+        refuse(f"needs a token classifier or a masked language model, and {model.name} is neither", "at", "at_index")
     if "pair" not in model._choices:
         refuse(f"needs a model that reads two texts, and {model.name} is a language model", "pair")
 

@@ -42,7 +42,7 @@ def generate_command(
     options |= settings
     loaded = load(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
-        raise ConfigError(f"{loaded.name} is a classifier, so it cannot generate text; try `headwise explain`")
+        raise ConfigError(f"{loaded.name} is a {loaded._plan.task}, so it cannot generate text; try `headwise explain`")
     if as_json:
         print_json(asdict(loaded.generate(prompt, **options)))
         return

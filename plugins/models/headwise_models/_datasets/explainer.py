@@ -81,6 +81,8 @@ class RowExplainer:
         self.run = {"checkpoint": _digest(model._source, chats, self._answers), "options": settings}
         if not model._source.is_whole:  # an adapter, or a model in memory
             self.run["checkpoint"] = _with_weights(self.run["checkpoint"], model._network)
+        if (pooling := model._plan.sentences) is not None:
+            self.run["checkpoint"] = hashlib.sha256(f"{self.run['checkpoint']}{pooling}".encode()).hexdigest()[:32]
         if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
             stated = json.dumps(model.tokenizer._settings, sort_keys=True)
             self.run["tokenizer"] = hashlib.sha256(stated.encode()).hexdigest()[:32]

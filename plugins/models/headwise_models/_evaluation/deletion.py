@@ -19,6 +19,8 @@ from headwise_models._evaluation.result import Evaluation
 from headwise_models._evaluation.wording import METHODS
 from headwise_models._explaining.scores import SCORES, Floats
 from headwise_models._networks.network import hidden_state
+from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._tasks.text_classifier import TextClassifier
 from headwise_models._text.chat import TemplateArgs
 from headwise_models._text.prompts import Prompt, Question, ask_each
 from headwise_models._text.tokenizer import Tokens
@@ -31,6 +33,12 @@ _RANKED_TOKENS, _DELETED_TOKENS = 256, 1024  # in one pass; the first kind of pa
 def built_in_prompts() -> list[str]:
     """Short English beginnings of sentences, written by a language model."""
     return files(__package__).joinpath("prompts.txt").read_text(encoding="utf-8").splitlines()
+
+
+def check_can_evaluate(model: Any) -> None:
+    check_reads_text(model)
+    if not isinstance(model, LanguageModel | TextClassifier):
+        raise ConfigError(f"evaluate takes a language model or a text classifier, got {model!r}")
 
 
 def evaluate(
@@ -58,7 +66,7 @@ def evaluate(
         steps: the number of equal steps from no token deleted to all of them.
         seed: of the random order and of the bootstrap.
     """
-    check_reads_text(model)
+    check_can_evaluate(model)
     chat_options = check_chats(model, template_args) if chat or template_args else {}
     score, deletion = one_of("score", score, SCORES), one_of("deletion", deletion, DELETIONS)
     steps, seed = whole_number("steps", steps, 2), whole_number("seed", seed, 0)

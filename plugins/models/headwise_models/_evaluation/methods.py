@@ -12,6 +12,7 @@ from headwise_models._explaining.method import Method
 from headwise_models._explaining.run import Run
 from headwise_models._explaining.scores import Ask, Floats, Score, finite_on_host
 from headwise_models._networks.encoder_decoder import CrossBlock
+from headwise_models._networks.ends import PoolOp
 from headwise_models._tasks.model import TextModel
 from headwise_models._text.prompts import Question
 
@@ -33,17 +34,22 @@ def obstacle_to_rollout(model: TextModel) -> str | None:
 class _MeanAttention(Observer):
     def __init__(self) -> None:
         self.layers: list[Floats] = []  # each (N, queries, L), where the queries are the final tokens
+        self.pooled: Floats | None = None  # (N, L): each token's share in a pooling, if the network has one
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
         if isinstance(op, AttentionOp):
             self.layers.append(tape.backend.to_numpy(tape.backend.xp.mean(tape.backend.widen(op.weights()), axis=1)))
+        elif isinstance(op, PoolOp):
+            self.pooled = op.shares
         return output
 
 
-def rollout(layers: Sequence[Floats], read_at: int) -> Floats:
-    """One row of the product of `(A + I) / 2` over the layers (Abnar and Zuidema 2020). A is (queries, L)."""
-    flow = np.zeros(layers[0].shape[1])
-    flow[read_at] = 1.0
+def rollout(layers: Sequence[Floats], read_at: int | Floats) -> Floats:
+    """One row of the product of `(A + I) / 2` over the layers (Abnar and Zuidema 2020). A is (queries, L).
+
+    `read_at` is that row, or each row's share in a blend of them.
+    """
+    flow = np.eye(1, layers[0].shape[1], read_at % layers[0].shape[1])[0] if isinstance(read_at, int) else read_at
     for weights in reversed(layers):
         flow = (flow + flow[-len(weights) :] @ weights) / 2
     return flow
@@ -62,8 +68,9 @@ def rank_tokens(model: TextModel, questions: Sequence[Question], methods: Sequen
             found[name] = run.trace(scores, LRPConfig(attention=name)).inputs
         elif name == "gradient_x_input":
             found[name] = run.trace(scores, kind=Pass.GRADIENT).inputs
-        elif name == "rollout":  # a language model reads its last token, and a classifier its first
+        elif name == "rollout":  # a language model reads its last token, and a classifier its first, unless it pools
             read_at = [-1] * len(real) if model._reads_last_token else real.argmax(axis=1).tolist()
+            read_at = read_at if attention.pooled is None else list(attention.pooled)
             flows = [rollout([a[row] for a in attention.layers], at) for row, at in enumerate(read_at)]
             found[name] = [np.array(flows)]
     states = finite_on_host(model._network.backend, "hidden states", run.output[:, -1, :])

@@ -64,6 +64,23 @@ class Findings:
         }
 
 
+def side_by_side(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The evidence for the sum of two rows' scores, with the second row's tokens after the first's."""
+    sums = {name: first[name] + second[name] for name in ("score", "head_relevance")}
+    joined = {name: np.concatenate([first[name], second[name]], -1) for name in ("relevance", "layer_relevance")}
+    account = Account(**{name: share + vars(second["account"])[name] for name, share in vars(first["account"]).items()})
+    maps = first["attention_maps"] and list(map(_apart, first["attention_maps"], second["attention_maps"]))
+    return first | sums | joined | {"account": account, "attention_maps": maps}
+
+
+def _apart(first: Floats | None, second: Floats | None) -> Floats | None:
+    """One map of two texts, neither of which looks at the other."""
+    if first is None or second is None:
+        return None
+    after, before = (0, second.shape[1]), (first.shape[1], 0)
+    return np.asarray(np.pad(first, [(0, 0), after, after]) + np.pad(second, [(0, 0), before, before]))
+
+
 def verdict(score: Score, name: Callable[[int], str]) -> dict[str, Any]:
     """The fields of a result that say what was explained. `name` gives the text of a token or label from its id."""
     ids = {"target": score.target_id, "contrast": score.ask.contrast_id, "prediction": score.prediction_id}

@@ -32,6 +32,7 @@ class Ask(NamedTuple):
     position: int | slice = -1
     target_id: int | None = None
     contrast_id: int | None = None
+    among: range = range(0)  # for a span of the text, the tokens that it may lie in
 
 
 @dataclass(frozen=True)

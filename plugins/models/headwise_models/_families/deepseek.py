@@ -128,6 +128,10 @@ def _build(config: Config) -> Plan:
 
 
 FAMILIES = [
-    Family(model_type=f"deepseek_v{n}", architectures=(f"DeepseekV{n}ForCausalLM", f"DeepseekV{n}Model"), build=_build)
+    Family(
+        model_type=f"deepseek_v{n}",
+        architectures=(f"DeepseekV{n}ForCausalLM", f"DeepseekV{n}Model", f"DeepseekV{n}ForSequenceClassification"),
+        build=_build,
+    )
     for n in (2, 3)
 ]

@@ -106,7 +106,19 @@ def _build(config: Config) -> Plan:
 
 
 FAMILIES = [
-    Family(model_type="gemma2", architectures=("Gemma2ForCausalLM", "Gemma2Model"), build=_build),
-    Family(model_type="gemma3_text", architectures=("Gemma3ForCausalLM", "Gemma3TextModel"), build=_build),
-    Family(model_type="gemma3", architectures=("Gemma3ForConditionalGeneration", "Gemma3Model"), build=_build),
+    Family(
+        model_type="gemma2",
+        architectures=("Gemma2ForCausalLM", "Gemma2Model", "Gemma2ForSequenceClassification"),
+        build=_build,
+    ),
+    Family(
+        model_type="gemma3_text",
+        architectures=("Gemma3ForCausalLM", "Gemma3TextModel", "Gemma3TextForSequenceClassification"),
+        build=_build,
+    ),
+    Family(
+        model_type="gemma3",
+        architectures=("Gemma3ForConditionalGeneration", "Gemma3Model", "Gemma3ForSequenceClassification"),
+        build=_build,
+    ),
 ]

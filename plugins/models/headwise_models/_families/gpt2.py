@@ -46,4 +46,8 @@ def _build(config: Config) -> Plan:
     return Plan(network, "language model", _TENSORS, prefixes=["transformer."], unused=_UNUSED, context_length=context)
 
 
-FAMILIES = [Family(model_type="gpt2", architectures=("GPT2LMHeadModel", "GPT2Model"), build=_build)]
+FAMILIES = [
+    Family(
+        model_type="gpt2", architectures=("GPT2LMHeadModel", "GPT2Model", "GPT2ForSequenceClassification"), build=_build
+    )
+]

@@ -68,4 +68,10 @@ def _build(config: Config) -> Plan:
     return Plan(network, "language model", tensors, prefixes=["gpt_neox."], unused=_UNUSED, context_length=context)
 
 
-FAMILIES = [Family(model_type="gpt_neox", architectures=("GPTNeoXForCausalLM", "GPTNeoXModel"), build=_build)]
+FAMILIES = [
+    Family(
+        model_type="gpt_neox",
+        architectures=("GPTNeoXForCausalLM", "GPTNeoXModel", "GPTNeoXForSequenceClassification"),
+        build=_build,
+    )
+]

@@ -84,6 +84,10 @@ def _build(config: Config) -> Plan:
 
 
 FAMILIES = [
-    Family(model_type=kind, architectures=(f"{name}ForCausalLM", f"{name}Model"), build=_build)
+    Family(
+        model_type=kind,
+        architectures=(f"{name}ForCausalLM", f"{name}Model", f"{name}ForSequenceClassification"),
+        build=_build,
+    )
     for kind, name in _NAMES.items()
 ]

@@ -93,6 +93,14 @@ def _build(config: Config) -> Plan:
 
 
 FAMILIES = [
-    Family(model_type="qwen3_5_text", architectures=("Qwen3_5ForCausalLM", "Qwen3_5TextModel"), build=_build),
-    Family(model_type="qwen3_5", architectures=("Qwen3_5ForConditionalGeneration", "Qwen3_5Model"), build=_build),
+    Family(
+        model_type="qwen3_5_text",
+        architectures=("Qwen3_5ForCausalLM", "Qwen3_5TextModel", "Qwen3_5TextForSequenceClassification"),
+        build=_build,
+    ),
+    Family(
+        model_type="qwen3_5",
+        architectures=("Qwen3_5ForConditionalGeneration", "Qwen3_5Model", "Qwen3_5ForSequenceClassification"),
+        build=_build,
+    ),
 ]

@@ -4,48 +4,85 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from headwise import Linear, Module, ModuleList
+from headwise import ConfigError, Linear, Module, ModuleList
 from headwise.ops import ActivationOp, AddOp, Padding, Role, Tape, Value, reshape, take
 from headwise_models._networks.blocks import BLANK, Part, blank
 from headwise_models._networks.network import Network, lookup, offered, positions_of
 
 
 class Encoder(Network):
-    """Token embeddings or patches -> the hidden state (N, width). A network of text has a `vocabulary`.
+    """Token embeddings or patches -> the hidden state (N, width), or (N, L, width) if `pool` keeps the tokens.
 
-    `stem`, each of `layers` and `pool` are given `padding_mask` if there are pads.
+    A network of text has a `vocabulary`. `stem`, each of `layers` and `pool` get `padding_mask` if there are pads.
     """
 
     def __init__(
-        self, stem: Module, layers: Sequence[Module], pool: Module, width: int, labels: int, *, vocabulary: int = 0
+        self,
+        stem: Module,
+        layers: Sequence[Module],
+        pool: Module,
+        width: int,
+        labels: int,
+        *,
+        vocabulary: int = 0,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         self.stem, self.layers, self.pool = stem, ModuleList(layers, device=self.backend), pool
-        self.head = Linear(width, labels, **BLANK)
+        self.head = Linear(width, labels, bias, **BLANK)
         if vocabulary:
             self.embedding = blank(vocabulary, width)
 
-    def wire(self, tape: Tape, x: Value, *, padding_mask: Any = None, token_types: Any = None) -> Value:
-        """`token_types` is (N, L) on the host, and goes to `stem`."""
+    def options(self, ids: NDArray[np.int64], real: NDArray[np.bool_]) -> dict[str, Any]:
+        return offered(positions=self.stem.positions(ids, real)) if isinstance(self.stem, TextStem) else {}
+
+    def wire(
+        self, tape: Tape, x: Value, *, padding_mask: Any = None, token_types: Any = None, positions: Any = None
+    ) -> Value:
+        """`token_types` and `positions` are (N, L) on the host, and go to `stem`."""
         options = offered(padding_mask=Padding.of(tape.backend, padding_mask, *x.shape[:-1]))
-        x = tape.run("stem", self.stem, x, **options, **offered(token_types=token_types))
+        x = tape.run("stem", self.stem, x, **options, **offered(token_types=token_types, positions=positions))
         for index, block in enumerate(self.layers):
             x = tape.block(f"layers.{index}", index, block, x, **options)
         return tape.run("pool", self.pool, x, **options)
 
 
 class TextStem(Part):
-    """Adds learned positions, and the embeddings of the token types if there are `types`, and then applies `norm`."""
+    """Adds learned positions, and the embeddings of the token types if there are `types`, and then applies `norm`.
 
-    def __init__(self, width: int, positions: int, types: int, norm: Module) -> None:
+    With a `pad_id`, as in RoBERTa, that is the position of each such token, and the others count on from it.
+    """
+
+    def __init__(self, width: int, positions: int, types: int, norm: Module, *, pad_id: int | None = None) -> None:
         super().__init__()
+        self._pad_id, self.context_length = pad_id, positions if pad_id is None else positions - pad_id - 1
+        if self.context_length < 1:
+            raise ConfigError(f"positions start after pad_token_id ({pad_id}), but there are only {positions}")
         self.position_embedding = blank(positions, width)
         self.type_embedding = blank(types, width) if types else None
         self.norm = norm
 
-    def wire(self, tape: Tape, x: Value, *, padding_mask: Padding | None = None, token_types: Any = None) -> Value:
-        added = lookup(tape.backend, self.position_embedding.stored, positions_of(x, padding_mask))
+    def positions(self, ids: NDArray[np.int64], real: NDArray[np.bool_]) -> NDArray[np.int64] | None:
+        """None if they do not depend on the ids."""
+        if self._pad_id is None:
+            return None
+        counted = real & (ids != self._pad_id)
+        return np.asarray(np.cumsum(counted, axis=1) * counted + self._pad_id)
+
+    def wire(
+        self,
+        tape: Tape,
+        x: Value,
+        *,
+        padding_mask: Padding | None = None,
+        token_types: Any = None,
+        positions: Any = None,
+    ) -> Value:
+        if positions is None:
+            positions = positions_of(x, padding_mask) + (0 if self._pad_id is None else self._pad_id + 1)
+        added = lookup(tape.backend, self.position_embedding.stored, positions)
         if self.type_embedding is not None:
             types = np.zeros(1, np.int64) if token_types is None else token_types
             added = added + lookup(tape.backend, self.type_embedding.stored, types)

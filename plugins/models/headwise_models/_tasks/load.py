@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar, overload
 
 from headwise import Backend, ConfigError, FormatError, get_backend
@@ -10,6 +11,7 @@ from headwise.checks import float_dtype, one_of
 from headwise.services import Device, collect
 from headwise_models._checkpoints.adapter import Adapted
 from headwise_models._checkpoints.checkpoint import Checkpoint
+from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.filling import fill
 from headwise_models._checkpoints.opening import open_checkpoint
 from headwise_models._checkpoints.source import Source
@@ -17,17 +19,34 @@ from headwise_models._checkpoints.table import places, transposed_modules
 from headwise_models._errors import CheckpointError
 from headwise_models._family import Family, Plan
 from headwise_models._networks.blocks import blank
+from headwise_models._tasks.embedder import SentenceEmbedder
 from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._tasks.masked_model import MaskedLanguageModel
+from headwise_models._tasks.pooled_plans import classifier_plan, embedder_plan, is_bare, sentence_settings
+from headwise_models._tasks.question_answerer import QuestionAnswerer
 from headwise_models._tasks.text_classifier import TextClassifier
+from headwise_models._tasks.token_classifier import TokenClassifier
 
 _M = TypeVar("_M")
-AnyModel: TypeAlias = LanguageModel | TextClassifier | ImageClassifier
+AnyModel: TypeAlias = (
+    LanguageModel
+    | TextClassifier
+    | TokenClassifier
+    | MaskedLanguageModel
+    | QuestionAnswerer
+    | SentenceEmbedder
+    | ImageClassifier
+)
 _TASKS: dict[str, type[AnyModel]] = {
     "language model": LanguageModel,
     "encoder-decoder": EncoderDecoderModel,
     "text classifier": TextClassifier,
+    "token classifier": TokenClassifier,
+    "masked language model": MaskedLanguageModel,
+    "question answerer": QuestionAnswerer,
+    "sentence embedder": SentenceEmbedder,
     "image classifier": ImageClassifier,
 }
 
@@ -71,14 +90,15 @@ def load(
         revision: a branch, tag or commit on the hub.
         tokenizer: in place of the model's own: a hub name, a folder, or a transformers tokenizer or image processor.
         base: what an adapter is merged into, in place of the base that it names. It is given as `model` is.
-        expect: the class that the model must be, such as `LanguageModel`, and so its static type.
+        expect: the class that the model must be, such as `LanguageModel`, and so its static type. Where a
+            checkpoint can be read both as an embedder and as something else, it also chooses.
     """
     backend = get_backend(device)
     dtype = float_dtype(dtype, backend)
     checkpoint = open_checkpoint(model, revision, base, tokenizer)
     source, name = checkpoint._source, checkpoint._name
     try:
-        loaded = _build(checkpoint, backend, dtype)
+        loaded = _build(checkpoint, backend, dtype, expect)
     except (ConfigError, FormatError) as error:
         note = f" ({_cache_only(source)})" if source.hub_fault else ""
         raise CheckpointError(f"cannot load {name}: {error}{note}") from error
@@ -92,7 +112,7 @@ def load(
     return loaded
 
 
-def _build(checkpoint: Checkpoint, backend: Backend, dtype: str) -> Any:
+def _build(checkpoint: Checkpoint, backend: Backend, dtype: str, expect: type[Any]) -> Any:
     families, problems = collect("headwise_model_families", Family)
     has_new_head = isinstance(checkpoint, Adapted) and _take_adapters_task(checkpoint, families)
     family = _family(checkpoint, families, problems)
@@ -101,16 +121,33 @@ def _build(checkpoint: Checkpoint, backend: Backend, dtype: str) -> Any:
             raise CheckpointError(f"the family {family.model_type!r} has no table of tensors, which an adapter needs")
         return family.load and family.load(checkpoint, backend, dtype)
     checkpoint._config._refuse_quantised()  # before building thousands of experts
-    plan = family.build(checkpoint._config)
-    task = _TASKS[one_of("the plan's task", plan.task, _TASKS)]
+    plan = _plan(checkpoint, family.build, family.architectures, expect)
+    unused = str(plan.unused)
+    if isinstance(checkpoint, Adapted) and has_new_head:  # the base's own head is left over
+        unused = "|".join([unused, *(re.escape(n) for n in checkpoint.untouched if not re.search(r"\.\d+\.", n))])
+    fill(checkpoint, plan.network, plan.tensors, plan.prefixes, unused, backend, dtype)
+    return _TASKS[plan.task](checkpoint, plan)
+
+
+def _plan(checkpoint: Checkpoint, build: Callable[[Config], Plan], known: Sequence[str], expect: type[Any]) -> Plan:
+    """The family's own, or that of an embedder or a classifier on top of it."""
+    architecture, wanted = "".join(_architectures(checkpoint)[:1]), expect is SentenceEmbedder
+    bare = [name for name in known if is_bare(name)]
+    may_embed = bare and issubclass(SentenceEmbedder, expect)
+    settings = sentence_settings(checkpoint, architecture, wanted) if may_embed else None
+    if embeds := settings is not None or (wanted and bool(bare)):
+        checkpoint._set(architectures=bare[:1])
+    plan = build(checkpoint._config)
+    one_of("the plan's task", plan.task, _TASKS)
     checkpoint._config._check_all_read()
-    unused = plan.unused if isinstance(plan.unused, str) else plan.unused(checkpoint)
+    plan = plan if isinstance(plan.unused, str) else replace(plan, unused=plan.unused(checkpoint))
     if isinstance(checkpoint, Adapted):
         _merge(checkpoint, plan)
-        if has_new_head:  # the base's own head is left over
-            unused = "|".join([unused, *(re.escape(n) for n in checkpoint.untouched if not re.search(r"\.\d+\.", n))])
-    fill(checkpoint, plan.network, plan.tensors, plan.prefixes, unused, backend, dtype)
-    return task(checkpoint, plan)
+    if embeds or plan.task == "sentence embedder":
+        return embedder_plan(plan, checkpoint._name, settings)
+    if plan.task == "language model" and architecture.endswith("ForSequenceClassification"):
+        return classifier_plan(plan, checkpoint)
+    return plan
 
 
 def _take_adapters_task(checkpoint: Adapted, families: Sequence[Family]) -> bool:

@@ -29,8 +29,8 @@ from headwise_models._text.tokenizer import Tokenizer, Tokens
 class Model(Readable, Traceable):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._source, self._network = checkpoint._source, plan.network
-        self._readout = Readout(plan.network.head, cap=plan.network.logit_cap)
         self.name, self.config, self._plan = checkpoint._name, dict(checkpoint.config), plan
+        self._readout = self._new_readout(plan)
 
     @property
     def device(self) -> str:
@@ -42,6 +42,9 @@ class Model(Readable, Traceable):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} on {self.device!r} in {self.dtype}>"
+
+    def _new_readout(self, plan: Plan) -> Readout:
+        return Readout(plan.network.head, cap=plan.network.logit_cap)
 
     def _logits(self, feed: Feed, edit: Edits = ()) -> Array:
         editors = self._editing(edit, feed)
@@ -57,8 +60,10 @@ class Classifier(Model):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         super().__init__(checkpoint, plan)
         self.labels = checkpoint._config.labels()
+
+    def _new_readout(self, plan: Plan) -> Readout:
         independent = self.config.get("problem_type") == "multi_label_classification"
-        self._readout = Readout(plan.network.head, "label", independent=independent)
+        return Readout(plan.network.head, "label", independent=independent)
 
     def _label(self, name: str, label: int | str | None) -> int | None:
         return None if label is None else label_index(self.labels, name, label)
@@ -130,7 +135,7 @@ class TextModel(Model):
             method.check(self._network)
             return []
         feed = self._feed([question.tokens for question in questions], None if method.attention_maps else 1)
-        asks = [Ask(row, q.position, q.target_id, q.contrast_id) for row, q in enumerate(questions)]
+        asks = [Ask(row, q.position, q.target_id, q.contrast_id, q.among) for row, q in enumerate(questions)]
         (found,) = self._findings(feed, method, asks)
         return [self._explanation(found, row, q.tokens, *self._columns(feed, row)) for row, q in enumerate(questions)]
 

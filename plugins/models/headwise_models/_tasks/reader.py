@@ -13,6 +13,8 @@ from headwise_models._errors import PromptError
 from headwise_models._explaining.edits import Edits
 from headwise_models._explaining.explanation import Explanation
 from headwise_models._explaining.method import Method, Rules
+from headwise_models._explaining.reading import LensLayer
+from headwise_models._explaining.scores import Score
 from headwise_models._family import Plan
 from headwise_models._networks.network import Feed
 from headwise_models._tasks.model import TextModel, needed
@@ -139,3 +141,21 @@ class Reader(TextModel):
 
     def _pair_alone(self, prompt: Prompt, *_: None, pair: str) -> Question:
         return Question(self._vocabulary.pair(prompt, pair), None, None)
+
+
+class PlaceReader(Reader):
+    """Each token has logits of its own, and `at` says whose are meant."""
+
+    _choices = ("target", "contrast", "pair", "at")
+
+    def lens(
+        self, prompt: Any, top: int = 5, *, at: Choice = None, edit: Edits = (), **options: Any
+    ) -> list[LensLayer]:
+        """As for a language model, with `at` as in `explain`."""
+        pair = options.pop("pair", None)
+        question = self._question(prompt, None, None, pair=pair, at=at)
+        assert isinstance(question.position, int)
+        return super().lens(question.tokens, top, at=question.position, edit=edit, **options)
+
+    def _place(self, score: Score, tokens: Tokens) -> dict[str, Any]:
+        return {"at": [range(len(tokens.ids))[score.ask.position]]}

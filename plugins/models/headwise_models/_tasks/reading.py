@@ -47,7 +47,7 @@ class Readable:
         Args:
             read: names of stages, or glob patterns such as "layers.*.output". A read sees the edited value.
             edit: a `Set`, an `Add` or a `Hide`, or a list of them, which apply in order.
-            options: `chat` and `template_args`, as in `explain`.
+            options: `chat` and `template_args`, or `pair`, as in `explain`.
         """
         names = self._catalog.matching(read) if read else []
         feed, fields = self._batch(prompts, None if names else 1, **options)

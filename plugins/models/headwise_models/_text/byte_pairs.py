@@ -1,4 +1,4 @@
-"""The byte-level tokenizers of GPT-2 and Qwen, for checkpoints with vocab.json and merges.txt but no tokenizer.json."""
+"""GPT-2's, RoBERTa's and Qwen's tokenizers, for checkpoints with vocab.json and merges.txt but no tokenizer.json."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _QWEN_PIECES = (
 def byte_pair_tokenizer(source: Source, settings: TokenizerSettings) -> Any:
     if (vocabulary := source.json("vocab.json")) is None or (path := source.file("merges.txt")) is None:
         return None
-    if not settings.is_one_of(("GPT2Tokenizer", "Qwen2Tokenizer")):
+    if not settings.is_one_of(("GPT2Tokenizer", "RobertaTokenizer", "Qwen2Tokenizer")):
         return None
     import tokenizers
     from tokenizers import pre_tokenizers
@@ -34,7 +34,10 @@ def byte_pair_tokenizer(source: Source, settings: TokenizerSettings) -> Any:
             inner.pre_tokenizer = pre_tokenizers.Sequence([cut, to_bytes])
         settings.add_tokens(inner)
         ends = {end: settings.token(f"{end}_token") for end in ("bos", "eos")}
-        if ends := {end: text for end, text in ends.items() if text and settings.values.get(f"add_{end}_token")}:
+        if settings.kind == "RobertaTokenizer":
+            around = [(text, inner.token_to_id(text)) for text in map(settings.token, ("sep_token", "cls_token"))]
+            inner.post_processor = tokenizers.processors.RobertaProcessing(*around, trim_offsets=False)
+        elif ends := {end: text for end, text in ends.items() if text and settings.values.get(f"add_{end}_token")}:
             inner.post_processor = tokenizers.processors.TemplateProcessing(
                 single=[piece for piece in ("bos", "$A", "eos") if piece in (*ends, "$A")],
                 special_tokens=[{"id": end, "ids": [inner.token_to_id(t)], "tokens": [t]} for end, t in ends.items()],

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from headwise_models._text.segments import Segments
 from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
+_Asked = TypeVar("_Asked")
 _MOST_CHARACTERS_PER_TOKEN = 128  # lets a huge text be refused without tokenizing it
 
 
@@ -173,19 +174,20 @@ class Question(NamedTuple):
     target_id: int | None
     contrast_id: int | None
     position: int | slice = -1
+    among: range = range(0)  # see `Ask`
 
 
 def ask_each(
-    ask: Callable[..., Question],
+    ask: Callable[..., _Asked],
     prompts: Sequence[Any],
     targets: Sequence[Any] | None,
     contrasts: Sequence[Any] | None,
     **others: Sequence[Any] | None,
-) -> list[Question]:
+) -> list[_Asked]:
     """Call `ask(prompt, target, contrast)` for each row, with its entry of `others`. An error names its row."""
     if isinstance(prompts, str) or not hasattr(prompts, "__len__"):
         raise ConfigError(f"prompts must be a list of prompts, got a {type(prompts).__name__}; for one, use explain")
-    count, questions = len(prompts), list[Question]()
+    count, questions = len(prompts), list[_Asked]()
     for name, values in {"target": targets, "contrast": contrasts, **others}.items():
         if values is not None and (isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count):
             raise ConfigError(

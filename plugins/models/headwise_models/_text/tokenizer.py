@@ -22,6 +22,7 @@ class Tokens(NamedTuple):
         is_template: true for each token that the user did not write. By default there is none.
         segments: for two texts, which one each token belongs to. By default `types` tell.
         offsets: see `spans`. Only texts that are not the user's own characters, end to end, need them.
+        unpooled: how many of the first tokens an embedder leaves out of its pooling.
     """
 
     ids: list[int]
@@ -31,6 +32,7 @@ class Tokens(NamedTuple):
     is_template: list[bool] | None = None
     segments: list[int] | None = None
     offsets: list[tuple[int, int]] | None = None
+    unpooled: int = 0
 
     def only(self, kept: Collection[Any]) -> "Tokens":
         """The tokens at which `kept` is true."""

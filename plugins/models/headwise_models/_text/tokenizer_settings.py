@@ -16,6 +16,9 @@ _PLAIN_KINDS = ("PreTrainedTokenizer", "TokenizersBackend")  # these have no opt
 _FAMILY_KINDS = {
     "bert": "BertTokenizer",
     "distilbert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+    "camembert": "CamembertTokenizer",
     "gpt2": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
@@ -26,9 +29,11 @@ _FAMILY_KINDS = {
 }
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _END = "<|endoftext|>"
+_ROBERTA_TOKENS = dict(zip(_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
 _DEFAULT_TOKENS: dict[str, dict[str, str]] = {
     **{kind: {role: f"[{role[:-6].upper()}]" for role in _ROLES[2:]} for kind in WORDPIECE_KINDS},
     **{f"Qwen{v}Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END) for v in ("2", "3_5")},
+    **{f"{name}Tokenizer": _ROBERTA_TOKENS for name in ("Roberta", "XLMRoberta", "Camembert")},
     "GPT2Tokenizer": dict.fromkeys(_ROLES[:3], _END),
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
