@@ -12,7 +12,7 @@ import transformers
 
 import headwise as hw
 from headwise_models import CheckpointError, ModelNotFoundError, explain_dataset, load
-from support import relative_error
+from support import relative_error, run_command
 from tiny_models import edit_json, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -161,3 +161,14 @@ def test_an_adapter_loads_without_transformers(adapter):
     code = "import sys, headwise_models; headwise_models.load(sys.argv[1], device='reference'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, adapter], capture_output=True, text=True, check=True).stdout
     assert not {"transformers", "peft", "torch"} & set(loaded.split())
+
+
+def test_the_commands_take_a_base_and_a_tokenizer(tmp_path):
+    peer = trained(tmp_path)
+    moved, words = (tmp_path / "base").rename(tmp_path / "moved"), tmp_path / "words"
+    words.mkdir()
+    (moved / "tokenizer.json").rename(words / "tokenizer.json")
+    assert "--base" in run_command("explain", tmp_path / "adapter", "Hi").stderr
+    options = ["--base", moved, "--tokenizer", words, "--score=logit", "--json"]
+    e = json.loads(run_command("explain", tmp_path / "adapter", "Hi", *options).stdout)
+    assert e["score"] == pytest.approx(peer(torch.tensor([e["token_ids"]])).logits[0, -1].max().item(), rel=CLOSE)

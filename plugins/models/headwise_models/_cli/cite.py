@@ -6,12 +6,18 @@ import click
 
 from headwise import ConfigError, FormatError
 from headwise.services import print_json, print_table, printable
-from headwise_models._cli.options import check_outputs, model_options, refuse, setting_option, template_option
+from headwise_models._cli.options import (
+    check_outputs,
+    load_model,
+    model_options,
+    refuse,
+    setting_option,
+    template_option,
+)
 from headwise_models._datasets.lines import MOST_CHARACTERS, TOO_LONG, open_lines
 from headwise_models._explaining.citation import Citation
 from headwise_models._report.output import save_citation
 from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._tasks.load import load
 
 
 @click.command("cite")
@@ -36,7 +42,7 @@ def cite_command(
         refuse("does not go with --answer, which gives the answer itself", "max_new_tokens", "settings")
     check_outputs({"--html": html}, {f"the passage {path}": path for path in files})
     passages = [_read(path, encoding) for path in files]
-    loaded = load(model, device=device, dtype=dtype)
+    loaded = load_model(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise ConfigError(f"{loaded.name} writes no answers; cite needs a language model or an encoder-decoder")
     citation = loaded.cite(question, passages, **options)

@@ -9,11 +9,10 @@ from typing import Any
 import click
 
 from headwise.services import print_json, printable
-from headwise_models._cli.options import refuse
+from headwise_models._cli.options import load_model, refuse
 from headwise_models._datasets.ranks import own_device, under_torchrun
 from headwise_models._datasets.reading import FORMATS, PromptFile
 from headwise_models._datasets.running import BATCH_SIZE, explain_dataset
-from headwise_models._tasks.load import load
 
 _Command = Callable[..., Any]
 
@@ -76,7 +75,7 @@ def run_dataset(
     if leads:
         check_input(PromptFile(dataset["input"], dataset["input_format"], dataset["column"], dataset["encoding"]))
     output = None if dataset["output"] == "-" else dataset["output"]
-    loaded = load(model, device=own_device(device) if shared else device, dtype=dtype)
+    loaded = load_model(model, device=own_device(device) if shared else device, dtype=dtype)
     options |= {**dataset, "output": output}
     summary = explain_dataset(loaded, ids=ids, distributed=shared, **options)
     if not leads:

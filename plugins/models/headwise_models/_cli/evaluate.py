@@ -9,7 +9,7 @@ import click
 
 from headwise.services import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
-from headwise_models._cli.options import check_outputs, model_options, refuse, template_option
+from headwise_models._cli.options import check_outputs, load_model, model_options, refuse, template_option
 from headwise_models._datasets.choices import Choices
 from headwise_models._datasets.explainer import check_chats
 from headwise_models._datasets.reading import PromptFile, Row
@@ -25,7 +25,6 @@ from headwise_models._evaluation.deletion import (
 )
 from headwise_models._evaluation.wording import METHODS, caption
 from headwise_models._explaining.scores import SCORES
-from headwise_models._tasks.load import load
 from headwise_models._text.prompts import Question
 
 
@@ -79,7 +78,7 @@ def evaluate_command(
     source = None if path is None else PromptFile(path, input_format, column, encoding, ids)
     if source is not None:
         check_input(source)
-    loaded = load(model, device=device, dtype=dtype)
+    loaded = load_model(model, device=device, dtype=dtype)
     check_can_evaluate(loaded)
     chat_options = check_chats(loaded, template_args) if chat or template_args else {}
     choices = Choices({"target_column": target_column, "contrast_column": contrast_column}, ids)

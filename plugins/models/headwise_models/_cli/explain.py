@@ -14,6 +14,7 @@ from headwise_models._cli.options import (
     check_outputs,
     conversation,
     ids_option,
+    load_model,
     model_options,
     read_id,
     read_ids,
@@ -27,7 +28,6 @@ from headwise_models._explaining.scores import SCORES
 from headwise_models._tasks.embedder import SentenceEmbedder
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._tasks.load import load
 from headwise_models._text.words import splits_a_word
 from headwise_models._vision.images import open_picture
 
@@ -142,7 +142,7 @@ def _explain_dataset(given: dict[str, Any]) -> None:
 
 def _explain_image(given: dict[str, Any]) -> None:
     picture = open_picture(given["image"])
-    model = load(given["model"], device=given["device"], dtype=given["dtype"])
+    model = load_model(given["model"], device=given["device"], dtype=given["dtype"])
     if not isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} reads text, so it takes TEXT and not --image")
     explanation = model.explain(picture, **_chosen(given, "gamma", *_METHOD))
@@ -155,7 +155,7 @@ def _explain_text(given: dict[str, Any]) -> None:
     chat = given["chat"] or given["template_args"] is not None
     prompt = conversation(read_prompt(given["text"], given["ids"]), chat, given["system"])
     options = _chosen(given, *_PASSED_ON, *_METHOD)
-    model = load(given["model"], device=given["device"], dtype=given["dtype"])
+    model = load_model(given["model"], device=given["device"], dtype=given["dtype"])
     if isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")
     if not isinstance(model, LanguageModel):

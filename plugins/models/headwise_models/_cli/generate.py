@@ -11,12 +11,12 @@ from headwise_models._cli.options import (
     chat_options,
     conversation,
     ids_option,
+    load_model,
     model_options,
     read_prompt,
     setting_option,
 )
 from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._tasks.load import load
 
 
 @click.command("generate")
@@ -40,7 +40,7 @@ def generate_command(
     if taken := [name for name in settings if name in (*options, "prompt", "chat")]:
         raise ConfigError(f"--setting does not take {taken[0]}, which has an option of its own; see --help")
     options |= settings
-    loaded = load(model, device=device, dtype=dtype)
+    loaded = load_model(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise ConfigError(f"{loaded.name} is a {loaded._plan.task}, so it cannot generate text; try `headwise explain`")
     if as_json:

@@ -16,6 +16,7 @@ from headwise import ConfigError, FileError
 from headwise.services import device_option, json_option
 from headwise_models._datasets.reading import parse_ids
 from headwise_models._errors import PromptError
+from headwise_models._tasks.load import AnyModel, load
 from headwise_models._text.prompts import Prompt
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -24,9 +25,21 @@ _WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 
 
 def model_options(command: _F) -> _F:
-    """MODEL, --device, --dtype and --json."""
+    """MODEL, --device, --dtype and --json, and the two that only `load_model` sees: --base and --tokenizer."""
+    kept = partial(click.option, metavar="NAME", expose_value=False, callback=_keep_for_loading)
+    base = kept("--base", help="What an adapter is merged into, in place of the model that it names.")
+    tokenizer = kept("--tokenizer", help="A hub name or folder whose tokenizer takes the place of MODEL's.")
     dtype = click.option("--dtype", default="float32", show_default=True, help="float32, float64, float16 or bfloat16.")
-    return click.argument("model")(device_option(dtype(json_option(command))))
+    return click.argument("model")(device_option(dtype(base(tokenizer(json_option(command))))))
+
+
+def _keep_for_loading(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    context.meta.setdefault(__name__, {})[option.name] = value
+
+
+def load_model(model: str, *, device: str | None, dtype: str) -> AnyModel:
+    loaded: AnyModel = load(model, device=device, dtype=dtype, **click.get_current_context().meta.get(__name__, {}))
+    return loaded
 
 
 ids_option = click.option(
