@@ -7,6 +7,7 @@ from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._circuits.results import Circuit, Scores
 from headwise_models._circuits.task import Task
 from headwise_models._datasets.running import DatasetSummary, explain_dataset
+from headwise_models._datasets.tasks import read_task
 from headwise_models._errors import CheckpointError, ModelNotFoundError, NumericError, PromptError
 from headwise_models._evaluation.deletion import evaluate
 from headwise_models._evaluation.result import Estimate, Evaluation
@@ -68,4 +69,5 @@ __all__ = [
     "evaluate",
     "explain_dataset",
     "load",
+    "read_task",
 ]

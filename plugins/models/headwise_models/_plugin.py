@@ -22,12 +22,13 @@ def headwise_model_families() -> "list[Family]":
 
 @hookimpl
 def headwise_commands() -> "list[click.Command]":
+    from headwise_models._cli.circuit import circuit_command
     from headwise_models._cli.cite import cite_command
     from headwise_models._cli.evaluate import evaluate_command
     from headwise_models._cli.explain import explain_command
     from headwise_models._cli.generate import generate_command
 
-    return [cite_command, evaluate_command, explain_command, generate_command]
+    return [circuit_command, cite_command, evaluate_command, explain_command, generate_command]
 
 
 @hookimpl

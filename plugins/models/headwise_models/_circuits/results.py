@@ -3,6 +3,7 @@
 import heapq
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,26 @@ from headwise_models._explaining.showing import views
 FORMAT, FORMAT_VERSION = "headwise circuit", 1
 _SETTINGS: dict[str, Any] = {"model": str, "of": str, "method": str, "steps": int | None, "prompts": int}
 _SETTINGS |= dict.fromkeys(("m_clean", "m_corrupt"), float | int)
+_WRITER = r"input|a\d{1,9}\.h\d{1,9}|m\d{1,9}"
+_NAMES = {
+    "nodes": re.compile(_WRITER),
+    "edges": re.compile(rf"({_WRITER})->(logits|m\d{{1,9}}|a\d{{1,9}}\.h\d{{1,9}}<[qkv]>)"),
+    "neurons": re.compile(r"m\d{1,9}\.n\d{1,9}"),
+}
+
+
+def ends_of(edge: str) -> tuple[str, str, str]:
+    """An edge's writer, the node that reads it, and on which side: "q", "k", "v" or ""."""
+    writer, _, reader = edge.partition("->")
+    node, _, side = reader.partition("<")
+    return writer, node, side.removesuffix(">")
+
+
+def step_of(name: str) -> float:
+    """It orders nodes and neurons as a run does."""
+    if name in ("input", "logits"):
+        return -1 if name == "input" else math.inf
+    return 2 * int(name[1:].partition(".")[0]) + name.startswith("m")
 
 
 class _Stored:
@@ -110,6 +131,10 @@ class Scores(_Stored, Mapping[str, float]):
             if not isinstance(stored[name], kind):
                 raise TypeError(f"{name} is {stored[name]!r:.40}")
         by_name = {name: _finite(score) for name, score in stored["scores"].items()}
+        if stored["of"] not in _NAMES:
+            raise ValueError(f"of is {stored['of']!r:.40}")
+        if strangers := [name for name in by_name if not _NAMES[stored["of"]].fullmatch(name)]:
+            raise ValueError(f"{strangers[0]!r:.40} is no name of {stored['of']}")
         return cls(**{name: stored[name] for name in _SETTINGS}, _by_name=by_name)
 
 
@@ -152,10 +177,12 @@ class Circuit(_Stored):
     @classmethod
     def _rebuilt(cls, stored: Mapping[str, Any]) -> Self:
         scores, tokens = Scores._rebuilt(stored), [str(token) for token in stored["tokens"]]
+        if not stored["top"] or not tokens:
+            raise ValueError("it has no parts or no tokens")
         return cls(
             scores=scores,
             parts=[(name, scores[name]) for name, _ in stored["top"]],
-            faithfulness={int(size): _finite(value) for size, value in stored["faithfulness"].items()},
+            faithfulness={whole_number("size", int(n)): _finite(share) for n, share in stored["faithfulness"].items()},
             tokens=tokens,
             attention={name: np.array(w, float).reshape(-1, len(tokens)) for name, w in stored["attention"].items()},
         )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from headwise.services import PathLike, replacing
+from headwise_models._circuits.results import Circuit
 from headwise_models._explaining.citation import Citation
 from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.image_explanation import ImageExplanation
@@ -45,3 +46,23 @@ def png(explanation: ImageExplanation) -> bytes:
     from headwise_models._report.overlay import overlay
 
     return overlay(explanation)
+
+
+def save_circuit_html(circuit: Circuit, path: PathLike) -> None:
+    from headwise_models._report.circuit_page import circuit_page
+
+    with replacing(path) as draft:
+        draft.write_bytes(circuit_page(circuit, whole=True).encode())
+
+
+def circuit_html(circuit: Circuit) -> str:
+    from headwise_models._report.circuit_page import circuit_page
+
+    return circuit_page(circuit, whole=False)
+
+
+def save_circuit_png(circuit: Circuit, path: PathLike) -> None:
+    from headwise_models._report.circuit_figure import circuit_figure
+
+    with replacing(path) as draft:
+        circuit_figure(circuit).savefig(draft, format="png", dpi="figure")

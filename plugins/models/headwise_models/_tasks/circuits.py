@@ -8,7 +8,7 @@ from typing import Any
 from headwise import ConfigError
 from headwise.checks import whole_number
 from headwise_models._circuits.graph import Graph
-from headwise_models._circuits.results import Circuit, Scores
+from headwise_models._circuits.results import Circuit, Scores, ends_of
 from headwise_models._circuits.structure import steps_of, unfit
 from headwise_models._circuits.study import Study
 from headwise_models._circuits.task import Task, checked
@@ -70,7 +70,7 @@ class Traceable:
             ranked = list(self._graph.parts("names", scores.top(counts[-1])).values())
             curve = dict(zip(counts, study.faithfulness([ranked[:count] for count in counts]), strict=True))
         parts = scores.top(top)
-        ends = {end.partition("<")[0] for name, _ in parts for end in name.split("->")}
+        ends = {end for name, _ in parts for end in ends_of(name)[:2]}
         tokens = self._vocabulary.prompt(task.clean[0]).texts
         return Circuit(scores=scores, parts=parts, faithfulness=curve, tokens=tokens, attention=study.attention(ends))
 
