@@ -12,7 +12,7 @@ _showing = ContextVar("headwise_progress", default=False)
 
 
 @contextmanager
-def progress(label: str, total: int | None, enabled: bool = True) -> Iterator[Callable[[], None]]:
+def progress(label: str, total: int | None, enabled: bool = True, *, unit: str = "") -> Iterator[Callable[[], None]]:
     """Yield a function to call after each step. Quick work shows nothing; a log gets lines in place of a bar."""
     done, due, on_terminal = 0, time.monotonic(), sys.stderr.isatty()
     due += _QUIET_SECONDS if on_terminal else _LOG_SECONDS
@@ -30,19 +30,22 @@ def progress(label: str, total: int | None, enabled: bool = True) -> Iterator[Ca
                 advance_bar()
             elif enabled and time.monotonic() >= due:
                 if on_terminal:
-                    advance_bar = _open_bar(stack, label, done, total)
+                    advance_bar = _open_bar(stack, label, done, total, unit)
                 else:
-                    print(f"{label}: {done}{f' of {total}' if total else ''}", file=sys.stderr, flush=True)
+                    print(
+                        f"{label}: {done}{f' of {total}' if total else ''} {unit}".rstrip(), file=sys.stderr, flush=True
+                    )
                     due = time.monotonic() + _LOG_SECONDS
 
         yield step
 
 
-def _open_bar(stack: ExitStack, label: str, done: int, total: int | None) -> Callable[[], None]:
+def _open_bar(stack: ExitStack, label: str, done: int, total: int | None, unit: str) -> Callable[[], None]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    name, units = (TextColumn(text, markup=False) for text in ("{task.description}", unit))
+    columns = (name, BarColumn(), MofNCompleteColumn(), units, TimeRemainingColumn())
     bar = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False))
     task = bar.add_task(label, total=total, completed=done)
     return lambda: bar.advance(task)

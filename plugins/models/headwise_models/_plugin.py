@@ -27,8 +27,9 @@ def headwise_commands() -> "list[click.Command]":
     from headwise_models._cli.evaluate import evaluate_command
     from headwise_models._cli.explain import explain_command
     from headwise_models._cli.generate import generate_command
+    from headwise_models._cli.report import report_command
 
-    return [circuit_command, cite_command, evaluate_command, explain_command, generate_command]
+    return [circuit_command, cite_command, evaluate_command, explain_command, generate_command, report_command]
 
 
 @hookimpl

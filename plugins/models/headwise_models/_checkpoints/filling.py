@@ -100,7 +100,7 @@ def fill(
     if extra := [n for n in checkpoint.tensor_names if n not in finder.used and not re.fullmatch(unused, n)]:
         raise CheckpointError(f"the config has no use for {len(extra)} of the tensors, such as {', '.join(extra[:3])}")
     slabs, narrow_slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32)), _Slabs(np.dtype("<u2"))
-    with progress("loading weights", len(plan)) as step:
+    with progress("loading weights", len(plan), unit="tensors") as step:
         for parameter, place in plan.items():
             stored = place.cut(checkpoint._stored(place.tensor))
             kind = _NARROW.get(stored.dtype) if stored.ndim == 2 and stored.size >= _LEAST_NARROW else None

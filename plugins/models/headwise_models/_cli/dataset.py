@@ -22,7 +22,11 @@ _READING = {
     "input_format": click.option("--input-format", type=click.Choice(FORMATS), help="[default: by the extension]"),
 }
 _WRITING = {
-    "output": click.option("--output", metavar="FILE", help="Write JSON Lines here, or go on from those there."),
+    "output": click.option(
+        "--output",
+        metavar="FILE",
+        help="Write results here, or go on from those there: CSV for .csv and .tsv, or else JSON Lines.",
+    ),
     "overwrite": click.option("--overwrite", is_flag=True, help="Replace --output, in place of going on from it."),
     "target_column": click.option("--target-column", metavar="NAME", help="Where each row's target is."),
     "contrast_column": click.option("--contrast-column", metavar="NAME", help="Where each row's contrast is."),
@@ -33,7 +37,7 @@ _WRITING = {
         "--batch-size", type=click.IntRange(1), default=BATCH_SIZE, show_default=True, help="The most prompts at once."
     ),
 }
-INPUT_HELP = "A file of prompts: text lines, JSON Lines, CSV or TSV; - is standard input."
+INPUT_HELP = "A file of prompts: text lines, JSON, JSON Lines, CSV or TSV; - is standard input."
 
 
 def reading_options(command: _Command) -> _Command:

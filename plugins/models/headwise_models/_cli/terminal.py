@@ -34,6 +34,8 @@ def print_explanation(evidence: Evidence, extras: Collection[str] = ()) -> None:
         _print_layers(report)
     if "heads" in extras or evidence.attention_maps is not None:
         _print_heads(evidence, report)
+        if stacks := sentences.stacks(report):
+            click.echo(stacks)
 
 
 def print_image_explanation(explanation: ImageExplanation, extras: Collection[str] = ()) -> None:
@@ -64,10 +66,12 @@ def _print_text(report: Report, with_account: bool) -> None:
     view, line = report.whole, Text()
     for piece, (text, strength) in enumerate(zip(report.texts, view.relevance / report.scale(view), strict=True)):
         line.append(" -> " if piece == report.prompt_pieces else "\n" if piece == report.second_text else "")
-        line.append(printable(text), _style(strength) + (" underline" if piece >= report.prompt_pieces else ""))
+        line.append(
+            printable(text), _style(strength) + " underline" * (piece >= report.prompt_pieces or piece in report.marked)
+        )
         line.append("\n" if "\n" in text else "")
     if (ending := sentences.ending(report.evidence)) is not None:
-        line.append(" -> ").append(printable(ending), "bold")
+        line.append(", " if ANSWER in report.origins else " -> ").append(printable(ending), "bold")
     console = Console(soft_wrap=True)
     _echo(console, line)
     click.echo()
@@ -95,7 +99,7 @@ def _print_strongest(report: Report, noun: str) -> None:
     relevance = report.whole.relevance
     order = [piece for piece in _ranked(relevance) if report.starts[piece] < len(report.evidence.tokens)]
     rows = [(str(report.starts[i]), repr(report.texts[i]), f"{relevance[i]:+.4f}", report.origins[i]) for i in order]
-    width = 4 if len(set(report.origins)) > 1 else 3
+    width = 4 if len({report.origins[i] for i in order}) > 1 else 3
     _print_ranking(("position", noun, "relevance", "from")[:width], [row[:width] for row in rows])
 
 

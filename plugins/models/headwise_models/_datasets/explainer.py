@@ -19,7 +19,7 @@ from headwise_models._errors import ModelNotFoundError, NumericError, PromptErro
 _INDEX = "model.safetensors.index.json"
 _PER_ROW = ("target", "contrast", "pair", "at")
 _LISTS = tuple(f"{name}s" for name in _PER_ROW)  # as explain_batch names them
-_NOT_OPTIONS = ("prompt", "prompts", "answer", *_LISTS)
+_NOT_OPTIONS = ("prompt", "prompts", "answer", "contrast", *_LISTS)
 
 
 def check_reads_text(model: Any) -> None:
@@ -51,8 +51,8 @@ class RowExplainer:
         self._answers = bool(given.keys() & {"answer", "answer_column", "max_new_tokens"})
         if self._answers and not hasattr(model, "explain_answer"):
             raise ConfigError(f"an answer needs a language model, got {model!r}")
-        if self._answers and any(name.startswith(("target", "contrast")) for name in given):
-            raise ConfigError("an answer's tokens are its targets, so it takes no target or contrast")
+        if self._answers and "target" in self.choices.asked:
+            raise ConfigError("an answer's tokens are its targets, so it takes no target")
         parameters = inspect.signature(model.explain_answer if self._answers else model.explain_batch).parameters
         defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
         self._options = {name: value for name, value in given.items() if name in defaults}
@@ -69,7 +69,8 @@ class RowExplainer:
         # What is wrong for every row is said once, here.
         chats = bool(given.get("chat") or given.get("template_args")) or self._system is not None
         self._chat = check_chats(model, given.get("template_args"), self._prompt(Row(0, 0, "a", {}))) if chats else {}
-        target, contrast = model._check_choices(self.choices.shared["target"], self.choices.shared["contrast"])
+        shared = self.choices.shared
+        target, contrast = model._check_choices(shared["target"], None if self._answers else shared["contrast"])
         if target is not None and target == contrast:
             raise PromptError("contrast must differ from the target")
         # Defaults are left out, so that an option which is added later does not set old results apart.
@@ -89,9 +90,8 @@ class RowExplainer:
 
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
-        chosen = self.choices.of(row)
-        given = {"target": None, "contrast": None} | {name: chosen[name] for name in self._per_row}
-        return len(self._model._question(self._prompt(row), **given, **self._chat).tokens.ids)
+        chosen = self.choices.of(row) | ({"contrast": None} if self._answers else {})
+        return len(self._question(self._prompt(row), chosen).tokens.ids)
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
         """For each row: its number, its line of results, and the message if it is a bad one."""
@@ -114,9 +114,35 @@ class RowExplainer:
             raise PromptError("a system message goes with a prompt that is a text")
         return [{"role": "system", "content": self._system}, {"role": "user", "content": row.prompt}]
 
+    def _question(self, prompt: Any, chosen: Mapping[str, Any]) -> Any:
+        given = {"target": None, "contrast": None} | {name: chosen[name] for name in self._per_row}
+        return self._model._question(prompt, **given, **self._chat)
+
     def _explain(self, prompts: Sequence[Any], choices: Sequence[Mapping[str, Any]]) -> Any:
+        """A row whose contrast turns out to be its prediction is explained without it."""
+        unsure = [i for i, chosen in enumerate(choices) if chosen["target"] is None and chosen["contrast"] is not None]
+        try:
+            return self._as_chosen(prompts, choices)
+        except PromptError:
+            if not unsure:
+                raise
+        found = self._as_chosen(prompts, [{**c, "contrast": None} if i in unsure else c for i, c in enumerate(choices)])
+        if others := [i for i in unsure if not self._is_contrast(found[i], prompts[i], choices[i])]:
+            again = self._as_chosen([prompts[i] for i in others], [choices[i] for i in others])
+            for index, explanation in zip(others, again, strict=True):
+                found[index] = explanation
+        return found
+
+    def _is_contrast(self, e: Any, prompt: Any, chosen: Mapping[str, Any]) -> bool:
         if self._answers:
-            return [self._model.explain_answer(prompts[0], choices[0]["answer"], **self._options)]
+            return chosen["contrast"] in (e.answer, e.answer_ids)
+        return bool(e.prediction_id == self._question(prompt, chosen).contrast_id)
+
+    def _as_chosen(self, prompts: Sequence[Any], choices: Sequence[Mapping[str, Any]]) -> Any:
+        if self._answers:
+            answer, contrast = choices[0]["answer"], choices[0]["contrast"]
+            contrast = [contrast] if isinstance(contrast, int) else contrast
+            return [self._model.explain_answer(prompts[0], answer, contrast=contrast, **self._options)]
         lists = {f"{name}s": [chosen[name] for chosen in choices] for name in self._per_row}
         return self._model.explain_batch(prompts, **lists, **self._options)
 

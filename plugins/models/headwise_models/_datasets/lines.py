@@ -25,22 +25,40 @@ class Line(NamedTuple):
 
 @contextmanager
 def open_lines(path: str, encoding: str) -> Iterator[Iterator[Line]]:
+    with open_text(path, encoding) as file:
+        yield lines_of(file, path, encoding)
+
+
+def open_text(path: str, encoding: str) -> TextIO:
     """`path` may be "-", for standard input."""
     source = sys.stdin.fileno() if path == "-" else Path(path).expanduser()
     try:
-        file = open(source, encoding=encoding, errors="surrogateescape", closefd=path != "-")  # noqa: SIM115
+        return open(source, encoding=encoding, errors="surrogateescape", closefd=path != "-")
     except LookupError:
         raise ConfigError(f"{encoding!r} is not a text encoding; {_NAME_IT}") from None
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         raise kind(f"cannot read {path}: {error.strerror}") from error
-    with file:
-        yield _lines(file, path, encoding)
 
 
-def _lines(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
-    number = 0
+def checked_line(number: int, text: str, encoding: str) -> Line:
+    fault = "it holds a NUL character" if "\0" in text else None
+    return Line(number, text, f"it is not {encoding} text; {_NAME_IT}" if _UNDECODED.search(text) else fault)
+
+
+@contextmanager
+def read_errors(path: str, encoding: str) -> Iterator[None]:
     try:
+        yield
+    except UnicodeError as error:
+        raise FormatError(f"{path} is not {encoding} text ({error}); {_NAME_IT}") from error
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+
+
+def lines_of(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
+    number = 0
+    with read_errors(path, encoding):
         while text := file.readline(MOST_CHARACTERS + 1):
             number += 1
             if number <= 2 and (text[0] == "\0" or 4 * text.count("\0") > len(text)):
@@ -50,12 +68,5 @@ def _lines(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
                 while text and not text.endswith("\n"):
                     text = file.readline(MOST_CHARACTERS)
                 continue
-            fault = "it holds a NUL character" if "\0" in text else None
-            if _UNDECODED.search(text):
-                fault = f"it is not {encoding} text; {_NAME_IT}"
             # Files that were joined have a byte-order mark at each seam.
-            yield Line(number, text.removeprefix("\ufeff").removesuffix("\n") + "\n", fault)
-    except UnicodeError as error:
-        raise FormatError(f"{path} is not {encoding} text ({error}); {_NAME_IT}") from error
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from error
+            yield checked_line(number, text.removeprefix("\ufeff").removesuffix("\n") + "\n", encoding)

@@ -1,4 +1,4 @@
-"""The prompts in a file of text lines, JSON Lines, CSV or TSV."""
+"""The prompts in a file of text lines, JSON, CSV or TSV."""
 
 import json
 import math
@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from headwise import FormatError
 from headwise.checks import one_of
-from headwise_models._datasets.lines import Line, open_lines
+from headwise_models._datasets.arrays import entries, is_array
+from headwise_models._datasets.lines import Line, lines_of, open_text
 from headwise_models._datasets.tables import HEAD_LINES, Record, find_header, find_name, no_such_column, table_records
 
-FORMATS = ("text", "jsonl", "csv", "tsv")
+FORMATS = ("text", "json", "jsonl", "csv", "tsv")
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".bz2", ".xz", ".zst", ".docx", ".pdf")
-_DOCUMENT = re.compile(r'\s*([\[{]\s*$|\[\s*[{"])')  # the start of an array of rows, or of an indented object
-_OBJECT = re.compile(r'\s*\{\s*".*\}\s*$')
+_OBJECT = re.compile(r'\s*(\[?\s*\{\s*".*\}\s*[\],]?|\[)\s*$')  # a row of JSON, or the start of an array
 _COUNTED_BYTES = 1 << 25  # a larger file is not read a second time just to show its total
 
 
@@ -52,11 +52,13 @@ class PromptFile:
         if self.format is None and suffix in _NOT_TEXT:
             raise FormatError(f"{self.path} is a {suffix} file; save or unpack it as CSV, TSV, JSON Lines or text")
         kind = _BY_SUFFIX.get(suffix, "text") if self.format is None else one_of("input_format", self.format, FORMATS)
-        with open_lines(self.path, self.encoding) as lines:
+        with open_text(self.path, self.encoding) as file:
+            lines = lines_of(file, self.path, self.encoding)
             if kind == "text":
                 records = self._text_records(lines)
-            elif kind == "jsonl":
-                records = self._json_records(lines)
+            elif kind in ("json", "jsonl"):
+                array = is_array(file, self.path)
+                records = self._json_records(entries(file, self.path, self.encoding) if array else lines)
             else:
                 records = table_records(lines, self.path, self._wanted)
             rows = self._rows(records)
@@ -123,8 +125,8 @@ class PromptFile:
     def _json_records(self, lines: Iterator[Line]) -> Iterator[Record]:
         filled = (line for line in lines if line.fault or line.text.strip())
         first = list(islice(filled, 1))
-        if first and _DOCUMENT.match(first[0].text):
-            raise FormatError(f"{self.path} is one JSON document, but JSON Lines has one object on each line")
+        if first and first[0].text.strip() == "{":
+            raise FormatError(f"{self.path} is one JSON object; give an array of rows, or one object on each line")
         records, head = map(self._json_record, chain(first, filled)), []
         for record in islice(records, HEAD_LINES):
             head.append(record)

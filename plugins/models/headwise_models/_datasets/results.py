@@ -1,23 +1,26 @@
-"""The results file: one JSON line for each row of the input, in order.
+"""The results file: one record for each row of the input, in order.
 
-It is its own checkpoint. Every line holds its row's input and the settings of the run, so a run goes on only from
-lines that it would have written itself, and there is no second file to lose.
+It is its own checkpoint. Every record holds its row's input and the settings of the run, so a run goes on only from
+records that it would have written itself, and there is no second file to lose.
 """
 
+import io
 import json
 import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from headwise import FileError, FormatError
+from headwise_models._datasets.layouts import JsonLines, Layout, Stored
+from headwise_models._datasets.lines import open_text, read_errors
 from headwise_models._datasets.reading import Row
+from headwise_models._datasets.spreadsheet import DELIMITERS, Spreadsheet
 
 VERSION = 1
-_OPENING = b'{"results_version": '
 _WAY_OUT = "give another --output, or --overwrite to start again"
 
 
@@ -49,22 +52,25 @@ class ResultsFile(Results):
 
     def __init__(self, file: BinaryIO, path: str, run: Mapping[str, Any], overwrite: bool) -> None:
         self._file, self._path, self._run = file, path, run
-        self._end: int | None = 0  # of the last whole line; None once the rest has been cut off
+        self._end: int | None = 0  # of the last whole record; None once the rest has been cut off
+        delimiter = DELIMITERS.get(Path(path).suffix.lower())
+        self._layout: Layout = JsonLines() if delimiter is None else Spreadsheet(delimiter)
         self._earlier = iter(()) if overwrite else self._read()
 
     def holds(self, row: Row) -> bool:
-        if (result := next(self._earlier, None)) is None:
+        result = next(self._earlier, None)
+        self._layout.expect(row)
+        if result is None:
             return False
         self._check_run(result["run"])
-        for key, value in (("row", row.number), ("prompt", row.prompt), ("fields", row.fields)):
-            if json.dumps(result.get(key), sort_keys=True) != json.dumps(value, sort_keys=True):
-                raise self._refusal(f"comes from another input: line {row.line} of this one differs in its {key}")
+        if (difference := self._layout.difference(result, row)) is not None:
+            raise self._refusal(f"comes from another input: line {row.line} of this one differs in its {difference}")
         self.kept += 1
         self.kept_errors += "error" in result
         return True
 
     def append(self, lines: Sequence[str]) -> None:
-        data = memoryview("".join(f"{line}\n" for line in lines).encode())
+        data = memoryview(self._layout.encode(lines, self._end == 0))
         with _failing_as_file_error(self._path):
             if self._end is not None:
                 self._file.truncate(self._end)
@@ -80,34 +86,23 @@ class ResultsFile(Results):
         self.append([])
 
     def _read(self) -> Iterator[dict[str, Any]]:
-        self._file.seek(0)
-        if not _OPENING.startswith(self._file.read(len(_OPENING) + 3).removeprefix(b"\xef\xbb\xbf")[: len(_OPENING)]):
+        if not self._file.seek(0, os.SEEK_END):
+            return
+        if (layout := _layout_of(self._file)) is None:
             raise self._refusal("exists, and does not hold results of headwise")
-        self._file.seek(0)
-        for number, line in enumerate(iter(self._file.readline, b""), 1):
-            if not line.endswith(b"\n"):  # cut short by a kill, unless an editor dropped the last line break
-                with suppress(json.JSONDecodeError, UnicodeError, RecursionError):
-                    json.loads(line)
-                    self._check_run(self._parse(number, line)["run"])
+        if isinstance(layout, JsonLines) and isinstance(self._layout, Spreadsheet):
+            warnings.warn(f"{self._path} holds JSON Lines, and stays so; --overwrite makes it a table", stacklevel=1)
+        if type(layout) is not type(self._layout):
+            self._layout = layout
+        for record in self._layout.records(self._file):
+            if record.result is None and record.end is None:  # cut short by a kill
                 return
-            if line.strip():
-                yield self._parse(number, line)
-                self._end = self._file.tell()
-
-    def _parse(self, number: int, line: bytes) -> dict[str, Any]:
-        try:
-            result: dict[str, Any] = json.loads(line)
-            version = result["results_version"]
-            if version == VERSION:
-                dict(result["run"]["options"])
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise self._refusal(f"is damaged at line {number}; delete from that line on to keep the rest") from None
-        if version != VERSION:
-            raise FormatError(
-                f"{self._path} has results version {version!r}, and this headwise reads versions up to {VERSION}; "
-                "upgrade headwise"
-            )
-        return result
+            result = _checked(record, self._path, f"; delete from that line on to keep the rest; {_WAY_OUT}")
+            if record.end is None:  # or an editor dropped the last line break
+                self._check_run(result["run"])
+                return
+            yield result
+            self._end = record.end
 
     def _check_run(self, earlier: Mapping[str, Any]) -> None:
         before, now = earlier["options"], self._run["options"]
@@ -120,6 +115,41 @@ class ResultsFile(Results):
 
     def _refusal(self, cause: str) -> FormatError:
         return FormatError(f"{self._path} {cause}; {_WAY_OUT}")
+
+
+def read_results(path: str) -> Iterator[dict[str, Any]]:
+    """The results in a file of either layout, which a run may still be writing."""
+    with open_text(path, "utf-8") as text, read_errors(path, "utf-8"):
+        file = text.buffer if text.seekable() else io.BytesIO(text.buffer.read())
+        if (layout := _layout_of(file)) is None:
+            raise FormatError(f"{path} does not hold results; `headwise explain --input FILE --output` writes those")
+        for record in layout.records(file):
+            if record.result is None and record.end is None:
+                warnings.warn(f"{path} ends in a row that was cut short, which is left out", stacklevel=1)
+            else:
+                yield _checked(record, path, "")
+
+
+def _layout_of(file: BinaryIO) -> Layout | None:
+    file.seek(0)
+    start = file.read(1 << 16)
+    file.seek(0)
+    return next((layout for layout in (JsonLines(), Spreadsheet(",")) if layout.opens(start)), None)
+
+
+def _checked(record: Stored, path: str, way_out: str) -> dict[str, Any]:
+    try:
+        result: dict[str, Any] = record.result
+        if (version := result["results_version"]) == VERSION:
+            dict(result["run"]["options"])
+    except (ValueError, TypeError, KeyError):
+        raise FormatError(f"{path} is damaged at line {record.line}{way_out}") from None
+    if version != VERSION:
+        raise FormatError(
+            f"{path} has results version {version!r}, and this headwise reads versions up to {VERSION}; "
+            "upgrade headwise"
+        )
+    return result
 
 
 def _shown(options: Mapping[str, Any], name: str) -> str:

@@ -48,16 +48,16 @@ def explain_dataset(
     distributed: bool = False,
     **options: Any,
 ) -> DatasetSummary:
-    """Write one JSON line for each prompt in `input`, in order. The same call resumes a run that was cut short.
+    """Write one result for each prompt in `input`, in order. The same call resumes a run that was cut short.
 
     A bad row is reported on standard error, and its line holds the error.
 
     Args:
         model: any that reads text, from `load`.
-        input: text lines, JSON Lines, CSV or TSV; "-" is standard input.
-        output: None is standard output.
+        input: text lines, JSON, JSON Lines, CSV or TSV; "-" is standard input.
+        output: a table if it ends in .csv or .tsv, or else JSON Lines. None is standard output.
         column: where the prompt is; by default "prompt" or "text", in any letter case.
-        input_format: "text", "jsonl", "csv" or "tsv"; by default the file's extension says.
+        input_format: "text", "json", "jsonl", "csv" or "tsv"; by default the file's extension says.
         ids: the prompts, and the targets in a column, are token ids written as text.
         batch_size: the most prompts in one pass. Those of more than 64 tokens count for more than one.
         overwrite: replace whatever `output` holds, in place of going on from it.
@@ -87,7 +87,7 @@ def explain_dataset(
                 explainer.choices.check_columns(first := next(rows), source.path)
                 with (
                     open_results(path, explainer.run, overwrite) as results,
-                    progress("prompts", source.count()) as step,
+                    progress("explaining", source.count(), unit="rows") as step,
                 ):
                     jobs = _jobs(chain([first], rows), results, batch_size, explainer, step)
                     summary = _write_in_order(ranks.map(work, jobs), results, source.path, step)

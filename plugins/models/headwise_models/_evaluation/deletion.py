@@ -79,7 +79,7 @@ def evaluate(
         raise PromptError(f"a confidence interval needs at least 2 prompts, got {len(questions)}")
 
     curves = np.empty((len(methods), 2, len(questions), steps + 1))
-    with progress("prompts", len(questions)) as step:
+    with progress("evaluating", len(questions), unit="prompts") as step:
         for group in _groups(questions):
             rankings = rank_tokens(model, [questions[index] for index in group], methods, score)
             for index, ranked in zip(group, rankings, strict=True):

@@ -74,7 +74,7 @@ def explain(
     network: Network, readout: Readout, feed: Feed, method: Method, spans: Sequence[Sequence[Ask]]
 ) -> list[Findings]:
     """The pipeline: one forward pass, and then for each span one reverse pass, which explains all that it asks."""
-    with progress("explaining", (1 + len(spans)) * len(network.layers)) as step:
+    with progress("explaining", (1 + len(spans)) * len(network.layers), unit="passes through a layer") as step:
         run = Run(network, feed, method, step)
         scores = iter(readout.scores(run.output, [ask for span in spans for ask in span], method.score))
         grouped = [[next(scores) for _ in span] for span in spans]

@@ -43,7 +43,7 @@ class Opening(NamedTuple):
 
 def collected(tokens: Iterator[NewToken], count: int) -> Generation:
     new = []
-    with progress("generating", count) as step:
+    with progress("generating", count, unit="tokens") as step:
         for token in tokens:
             new.append(token)
             step()

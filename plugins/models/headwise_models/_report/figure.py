@@ -18,7 +18,7 @@ from headwise.services import printable
 from headwise_models._explaining.explanation import Evidence
 from headwise_models._explaining.scores import Floats
 from headwise_models._report import sentences
-from headwise_models._report.view import Report, colour, largest
+from headwise_models._report.view import ANSWER, Report, colour, largest
 from headwise_models._report.wording import unfenced
 
 WIDTH, MARGIN, _LINE, _DPI = 9.0, 0.3, 0.27, 120
@@ -84,7 +84,7 @@ def figure(evidence: Evidence, words: bool) -> Figure:
     report = Report(evidence, words)
     view, texts = report.whole, list(report.texts)
     if (ending := sentences.ending(evidence)) is not None:
-        texts.append(f" → {ending}")
+        texts.append(f", {ending}" if ANSWER in report.origins else f" → {ending}")
     lead = unfenced(sentences.lead(report, view))
     lettering = Lettering([*texts, lead, report.caption])
     boxes = _flow(texts, lettering)

@@ -36,6 +36,7 @@ def fragment(evidence: Evidence, words: bool = False) -> str:
         view=report.whole,
         lines=_lines(report, report.whole),
         ending=sentences.ending(evidence),
+        stacks=sentences.stacks(report),
         runs=[(is_template, list(pieces)) for (is_template, _), pieces in runs],
         top=report.scale(report.whole),
         top_head=largest(report.whole.heads),

@@ -12,8 +12,7 @@ from headwise_models._report.view import Report, View
 from headwise_models._report.wording import counted, isolated, listed, percent, quoted
 
 NAMED_HEADS = 5
-_NAMED_WORDS = _NAMED_LAYERS = 3
-_WORTH_NAMING = 0.1  # of the strongest word's relevance
+_NAMED_LAYERS = 3
 _SCORE_NAMES = {"centered": "centered logit", "dot": "dot product"}
 
 
@@ -38,10 +37,8 @@ def lead(report: Report, view: View) -> str:
 
 def evidence(report: Report, view: View) -> str:
     """The words that count most, each way."""
-    e, words = report.evidence, report.ranked_words(view)
-    least = _WORTH_NAMING * max((abs(value) for _, value in words), default=0)
-    for_it = listed([quoted(text) for text, value in words[:_NAMED_WORDS] if value > least])
-    against = listed([quoted(text) for text, value in words[::-1][:_NAMED_WORDS] if value < -least])
+    e = report.evidence
+    for_it, against = (listed([quoted(text) for text, _ in side]) for side in report.leaders(view))
     name, _, contrast = _subject(e, view.part)
     if e.minus is not None:
         sides = "What counts for more in the first: ", "For less: "
@@ -54,11 +51,16 @@ def evidence(report: Report, view: View) -> str:
     return f"{sides[0]}{for_it or 'no word of the text'}." + (f" {sides[1]}{against}." if against else "")
 
 
+def subject_name(e: Evidence) -> str:
+    return _subject(e, None).name or "a higher score"
+
+
 def rivals(report: Report, view: View) -> str:
-    e, opening = report.evidence, None
-    if isinstance(e, AnswerExplanation) and e.steps and view.part:
-        e, opening = e.steps[view.part][0], "Rivals of its first token" if len(e.steps[view.part]) > 1 else None
-    return rivals_line(e, opening) if isinstance(e, Explanation) and e.minus is None else ""
+    e = report.evidence
+    if e.minus is None and isinstance(e, AnswerExplanation) and e.steps and view.part:
+        first, *later = e.steps[view.part]
+        return rivals_line(first, "Rivals of its first token" if later else None)
+    return rivals_line(e) if isinstance(e, Explanation) and e.minus is None else ""
 
 
 def rivals_line(e: Explanation | ImageExplanation, opening: str | None = None) -> str:
@@ -84,10 +86,21 @@ def layers(view: View) -> str:
 def ending(e: Evidence) -> str | None:
     """What the text leads to, and the colours are about. An answer is part of the text."""
     if not isinstance(e, Explanation):
-        return None
+        return f"not {e.contrast.strip(' ')}" if isinstance(e, AnswerExplanation) and e.contrast else None
     if is_number(e):
-        return f"{'difference' if e.minus else _SCORE_NAMES.get(e.score_kind, e.score_kind)} {e.score:.3f}"
+        return f"{'difference' if e.minus else 'similarity' if e.probability is None else 'score'} {e.score:.3f}"
     return e.target if e.contrast is None else f"{e.target}, not {e.contrast.strip(' ') or e.contrast}"
+
+
+def stacks(report: Report) -> str:
+    """How an encoder-decoder's layers and heads are numbered."""
+    e, start = report.evidence, report.second_text
+    if start is None or getattr(e, "target_kind", "token") != "token" or getattr(e, "at", None):
+        return ""
+    count = int(report.whole.layers[:, start:].any(axis=1).argmax()) if e.head_counts else 0
+    return (
+        f"The first {count} layers are the encoder's. In the others, the later half of the heads read the source."
+    ) * bool(count)
 
 
 def summary(report: Report, view: View) -> str:
@@ -118,8 +131,8 @@ def headline(e: Explanation | ImageExplanation) -> str:
 
 
 def is_number(e: Explanation) -> bool:
-    """Whether the model gives one number, as a reranker or an embedder does. JSON that has no offsets has no rivals."""
-    return e.probability is None or (e.target_kind == "label" and not e.rivals and e.offsets is not None)
+    """Whether the model gives one number, as a reranker or an embedder does. Old JSON has no segments or rivals."""
+    return e.probability is None or (e.target_kind == "label" and not e.rivals and e.segments is not None)
 
 
 def account_line(account: Account) -> str:

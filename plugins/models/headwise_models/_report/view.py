@@ -16,6 +16,8 @@ from headwise_models._text.words import character_starts, joined, word_starts
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
 RULE_NAMES = {"attnlrp": "AttnLRP", "cplrp": "CP-LRP"}
 PROMPT, TEMPLATE, ANSWER = "prompt", "template", "answer"
+_NAMED_WORDS = 3
+_WORTH_NAMING = 0.1  # of the strongest word's relevance
 
 
 def colour(strength: float) -> tuple[int, ...]:
@@ -52,6 +54,7 @@ class Report:
         words: the number of the word that each belongs to.
         prompt_pieces: how many come before the answer.
         second_text: the piece with which the second text of a pair starts, or a decoder's tokens, if any.
+        marked: the pieces at which the score is read: a tagged token, a mask, or an answer's span.
     """
 
     def __init__(self, evidence: Evidence, words: bool = False) -> None:
@@ -75,6 +78,8 @@ class Report:
         self.words: list[int] = (np.searchsorted(first_of_words, self.starts, side="right") - 1).tolist()
         self.prompt_pieces = len(self.starts) - self.origins.count(ANSWER)
         self.second_text = self.starts.index(second[0]) if second else None
+        at = np.searchsorted(self.starts, getattr(evidence, "at", []), side="right").tolist()
+        self.marked = range(at[0] - 1, at[-1]) if at else range(0)
 
     @cached_property
     def whole(self) -> View:
@@ -115,14 +120,18 @@ class Report:
         own = values[[piece for piece in self.evidence_pieces(view) if piece]]
         return largest(own if own.any() else values)
 
-    def ranked_words(self, view: View) -> list[tuple[str, float]]:
-        """The words of `evidence_pieces` that are more than marks, with their relevance, from the most positive."""
+    def leaders(self, view: View) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
+        """The few words of `evidence_pieces` that count most for, and against. Marks are no words."""
         words = dict[int, tuple[str, float]]()
         for piece in self.evidence_pieces(view):
             text, value = words.get(self.words[piece], ("", 0.0))
             words[self.words[piece]] = text + self.texts[piece], value + float(view.relevance[piece])
         named = [(text.strip(), value) for text, value in words.values() if not _is_punctuation(text)]
-        return sorted(named, key=lambda word: -word[1])
+        named.sort(key=lambda word: -word[1])
+        least = _WORTH_NAMING * max((abs(value) for _, value in named), default=0)
+        return [w for w in named[:_NAMED_WORDS] if w[1] > least], [
+            w for w in named[::-1][:_NAMED_WORDS] if w[1] < -least
+        ]
 
     def attention(self, view: View) -> list[Floats | None] | None:
         """For each layer that has maps, how much each head looked at each piece as it predicted, (heads, P).

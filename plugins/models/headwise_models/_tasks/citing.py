@@ -150,7 +150,7 @@ class Citing(TextModel):
     ) -> dict[tuple[int, int, int], Floats]:
         """For each place, how far the log-probability of each of the answer's tokens falls without it."""
         found = []
-        with progress("checking", 1 + len(places)) as step:
+        with progress("checking", 1 + len(places), unit="runs") as step:
             for each in (brief, *(brief.without(*place) for place in places)):
                 feed = self._feed([_with_answer(self._briefed(each), answer)], len(answer.ids))
                 logits = finite_on_host(self._network.backend, "logits", self._logits(feed))[0, -len(answer.ids) :]

@@ -147,7 +147,7 @@ class Readable:
         return editors[0] if editors else None
 
     def _hidden(self, feed: Feed, observers: Sequence[Observer]) -> Array:
-        with progress("running", len(self._network.layers)) as step:
+        with progress("running", len(self._network.layers), unit="layers") as step:
             return hidden_state(self._network, feed, observers, step)
 
     def _head(self, hidden: Array, observers: Sequence[Observer]) -> Array:

@@ -16,12 +16,12 @@ def label_index(labels: Sequence[str], name: str, label: object) -> int:
         if not 0 <= int(label) < len(labels):
             raise PromptError(f"{name} is the index {label}, outside the labels (0 to {len(labels) - 1})")
         return int(label)
-    if not isinstance(label, str) or not (wanted := _folded(label)):
+    if not isinstance(label, str) or not (wanted := folded(label)):
         raise PromptError(f"{name} must be the name or the index of a label, got {label!r}")
-    synonyms = [[_folded(part) for part in text.split(",")] for text in labels]
+    synonyms = [[folded(part) for part in text.split(",")] for text in labels]
     found = (
         [index for index, text in enumerate(labels) if text == label]
-        or [index for index, text in enumerate(labels) if _folded(text) == wanted]
+        or [index for index, text in enumerate(labels) if folded(text) == wanted]
         or [index for index, parts in enumerate(synonyms) if wanted in parts]
     )
     if len(found) == 1:
@@ -38,7 +38,7 @@ def label_index(labels: Sequence[str], name: str, label: object) -> int:
     raise PromptError(f"{name} {label!r} is not one of the {len(labels)} labels; {hint}")
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
 
 
