@@ -1,6 +1,7 @@
 """`python -m benchmarks`, from the root of a checkout."""
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -12,12 +13,12 @@ import click
 
 from benchmarks import report, rows
 from benchmarks.contest import ROOT
-from benchmarks.work.models import MODEL
+from benchmarks.work.models import downloaded
 
 _LXT_PACKAGES = (["torch==2.13.0"], ["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"])
-_AGAINST_LXT = ("explain", "memory", "command")
-_GROUPS = (*_AGAINST_LXT, "generate", "quota", "attention", "softcap", "window", "latent", "delta", "growth", "long")
-_GROUPS += ("t5",)
+_AGAINST_LXT, _AGAINST_LLAMA = ("explain", "first", "memory", "command"), ("decode", "prompt")
+_KERNELS = ("attention", "softcap", "window", "latent", "delta")
+_GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, "generate", "footprint", "quota", *_KERNELS, "growth", "long", "billion")
 
 
 @cache
@@ -43,9 +44,9 @@ def _lxt_environment(given: str | None) -> str:
 @click.option("--lxt-python", help="An interpreter that has LXT.  [default: one is set up in build/lxt]")
 def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
     """Measure GROUPS, or all of them, and print a Markdown table. Exit status 1 means that a target was missed."""
-    from headwise_models import load
-
-    load(MODEL)  # downloads it, if need be
+    if not set(groups or _GROUPS).isdisjoint(_AGAINST_LLAMA) and not shutil.which("llama-bench"):
+        raise click.UsageError(f"{' and '.join(_AGAINST_LLAMA)} need llama.cpp's llama-bench on the PATH")
+    downloaded("135M")
     output.mkdir(parents=True, exist_ok=True)
     click.echo(f"{report.machine()}\n\n{report.HEADING}")
     measured = []
@@ -54,9 +55,10 @@ def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
         for row in group(partial(_lxt_environment, lxt_python)) if name in _AGAINST_LXT else group():
             measured.append(row)
             click.echo(report.line(row))
-    (output / "results.json").write_text(json.dumps({"machine": report.machine(), "rows": list(map(asdict, measured))}))
-    if any(row.targets and not row.at_most for row in measured):
-        report.plot(measured, output / "speed.png")
+            results = {"machine": report.machine(), "rows": list(map(asdict, measured))}
+            (output / "results.json").write_text(json.dumps(results))
+    if races := [row for row in measured if row.is_race]:
+        report.plot(races, output / "speed.png")
     sys.exit(0 if all(row.met for row in measured) else 1)
 
 

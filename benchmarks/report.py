@@ -38,11 +38,10 @@ def line(row: Row) -> str:
     return f"| {' | '.join([row.work, row.peer, *cells, target, met])} |"
 
 
-def plot(rows: Sequence[Row], path: Path) -> None:
+def plot(races: Sequence[Row], path: Path) -> None:
     """The speed ratios, each with its target."""
     from matplotlib.figure import Figure
 
-    races = [row for row in rows if row.targets and not row.at_most]
     figure = Figure(figsize=(8, 1.2 + 0.45 * len(races)), layout="constrained")
     axes = figure.subplots()
     for shift, device in zip((-0.2, 0.2), DEVICES, strict=True):

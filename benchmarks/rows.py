@@ -24,14 +24,21 @@ class Row:
     unit: str = "x"
 
     @property
+    def is_race(self) -> bool:
+        return bool(self.targets) and not self.at_most and self.unit == "x"
+
+    @property
     def met(self) -> bool:
         ratios = {**self.ratios, "best": (min if self.at_most else max)(self.ratios.values())}
         return all(ratios[key] <= goal if self.at_most else ratios[key] >= goal for key, goal in self.targets.items())
 
 
+def _seconds(count: float) -> str:
+    return f"{count:.2f} s" if count >= 1 else f"{1000 * count:.3g} ms"
+
+
 def _time(result: Result) -> str:
-    median = f"{result.median:.2f} s" if result.median >= 1 else f"{1000 * result.median:.3g} ms"
-    return f"{median} ±{result.spread:.0%}"
+    return f"{_seconds(result.median)} ±{result.spread:.0%}, first {_seconds(result.first)}"
 
 
 def _size(count: int) -> str:
@@ -60,35 +67,62 @@ def _race(
     rounds: int,
     calls: int = 1,
 ) -> tuple[Row, dict[str, Result]]:
-    """Us against the fastest of the peer's settings."""
+    """Us against the fastest of the peer's settings. If the peer gives no answer, our backends must agree."""
     results = contest(ours | peers, rounds, calls)
     best = min(peers, key=lambda name: results[name].median)
-    _check(work, results, results[best])
-    figures, ratios = (
-        {d: _time(results[d]) for d in DEVICES},
-        {d: results[best].median / results[d].median for d in DEVICES},
-    )
+    answers = {name: result for name, result in results.items() if name in ours or results[best].answer}
+    _check(work, answers, answers.get(best, results[DEVICES[0]]))
+    figures = {d: _time(results[d]) for d in ours}
+    ratios = {d: results[best].median / results[d].median for d in ours}
     return Row(work, f"{best}: {_time(results[best])}", figures, ratios, targets), results
 
 
-def _share(work: str, ceiling: str, amounts: tuple[float, float], unit: str, results: dict[str, Result]) -> Row:
-    """Our rate as a share of the machine's. `amounts` are what the ceiling's work and ours get through."""
-    probes = contest({library: Contender(ceiling, (library,)) for library in DEVICES}, 7)
-    limits = {library: amounts[0] / min(probe.seconds) / 1e9 for library, probe in probes.items()}
-    rates = {device: amounts[1] / results[device].median / 1e9 for device in DEVICES}
-    peer = ", ".join(f"{library} {limit:.0f}" for library, limit in limits.items())
+def _share(work: str, ceiling: str, rates: Mapping[str, float], targets: Mapping[str, float]) -> Row:
+    """Our `rates`, for each second, as a share of the best that either library reaches on the work `ceiling`."""
+    amount, unit = ceilings.AMOUNTS[ceiling]
+    probes = contest({library: Contender(f"ceilings.{ceiling}", (library,)) for library in DEVICES}, 7)
+    limits = {library: amount / min(probe.seconds) for library, probe in probes.items()}
+    peer = ", ".join(f"{library} {limit / 1e9:.0f}" for library, limit in limits.items())
+    figures = {device: f"{rate / 1e9:.0f} {unit}" for device, rate in rates.items()}
     shares = {device: 100 * rate / max(limits.values()) for device, rate in rates.items()}
-    return Row(work, f"{peer} {unit}", {d: f"{rate:.0f} {unit}" for d, rate in rates.items()}, shares, {}, unit="%")
+    return Row(work, f"{peer} {unit}", figures, shares, targets, unit="%")
+
+
+def _explain(length: int, goal: float, rounds: int, lxt: str) -> Iterator[Row]:
+    work, peers = f"explain {length:,} tokens", {"LXT": Contender("models.explain_lxt", (length,), lxt)}
+    row, results = _race(work, _ours("models.explain", length), peers, {"best": goal}, rounds)
+    yield row
+    rates = {device: models.explain_flops(length) / results[device].median for device in DEVICES}
+    yield _share(f"{work}, of the product ceiling", "matrix_product", rates, {"best": 80})
 
 
 def explain(lxt: Callable[[], str]) -> Iterator[Row]:
-    for length, goal, rounds in ((512, 1.25, 21), (2048, 1.3, 3)):
-        peers = {"LXT": Contender("models.explain_lxt", (length,), lxt())}
-        work = f"explain {length:,} tokens"
-        row, results = _race(work, _ours("models.explain", length), peers, {"best": goal}, rounds)
-        yield row
-        flops = (ceilings.PRODUCT_FLOPS, models.explain_flops(length))
-        yield _share(f"{work}, of the product ceiling", "ceilings.matrix_product", flops, "GFLOP/s", results)
+    yield from _explain(512, 1.5, 9, lxt())
+    yield from _explain(2048, 1.8, 3, lxt())
+
+
+def first(lxt: Callable[[], str]) -> Iterator[Row]:
+    """Each turn is a new process, which has only loaded the model."""
+    work = "the first explain of 512 tokens in a process"
+    contenders = _ours("models.explain", 512) | {"LXT": Contender("models.explain_lxt", (512,), lxt())}
+    turns = [contest(contenders, 0) for _ in range(3)]
+    found = {name: replace(turns[0][name], seconds=[turn[name].first for turn in turns]) for name in contenders}
+    _check(work, found, found["LXT"])
+    figures = {name: f"{_seconds(result.median)} ±{result.spread:.0%}" for name, result in found.items()}
+    ratios = {device: found["LXT"].median / found[device].median for device in DEVICES}
+    yield Row(work, f"LXT: {figures.pop('LXT')}", figures, ratios, {"best": 1.25})
+
+
+def billion() -> Iterator[Row]:
+    """One call, on NumPy alone: torch and LXT would each hold 6.8 GB of widened weights before they began."""
+    work, name = "explain 2,048 tokens with SmolLM2-1.7B, recompute", models.downloaded("1.7B")
+    found = contest({"": Contender("models.explain", ("numpy", 2048, True, False, name))}, 0)[""]
+    rate = models.explain_flops(2048, name, recompute=True) / found.first
+    row = _share(f"{work}, of the product ceiling", "matrix_product", {"numpy": rate}, {})
+    yield replace(row, figures={"numpy": f"{_seconds(found.first)}, {row.figures['numpy']}"})
+    size = models.file_size(name)
+    figures, ratios = {"numpy": _size(found.peak)}, {"numpy": found.peak / size}
+    yield Row(f"{work}: peak memory", f"its file: {_size(size)}", figures, ratios, {}, True)
 
 
 def memory(lxt: Callable[[], str]) -> Iterator[Row]:
@@ -97,10 +131,10 @@ def memory(lxt: Callable[[], str]) -> Iterator[Row]:
     def first_call(contender: Contender) -> Result:
         return contest({"": replace(contender, environment={"MALLOC_MMAP_THRESHOLD_": "131072"})}, 0)[""]
 
-    peer = first_call(Contender("models.explain_lxt", (2048,), lxt()))
+    peer = first_call(Contender("models.explain_lxt", (2048, True), lxt()))
     for recompute, goal in ((False, 1 / 2), (True, 1 / 8)):
         work = "memory added at 2,048 tokens" + ", recompute" * recompute
-        found = {d: first_call(contender) for d, contender in _ours("models.explain", 2048, recompute).items()}
+        found = {d: first_call(each) for d, each in _ours("models.explain", 2048, recompute, True).items()}
         _check(work, found, peer)
         sizes, ratios = {d: _size(found[d].added) for d in DEVICES}, {d: found[d].added / peer.added for d in DEVICES}
         yield Row(work, f"LXT: {_size(peer.added)}", sizes, ratios, {"best": goal}, True)
@@ -108,16 +142,41 @@ def memory(lxt: Callable[[], str]) -> Iterator[Row]:
 
 def command(lxt: Callable[[], str]) -> Iterator[Row]:
     peers = {"LXT script": Contender("models.command_lxt", (), lxt())}
-    yield _race("the whole explain command", _ours("models.command"), peers, {"best": 3}, 5)[0]
+    yield _race("the whole explain command", _ours("models.command"), peers, {"best": 5}, 5)[0]
 
 
 def generate() -> Iterator[Row]:
     names = {False: "transformers", True: "transformers, compiled"}
     peers = {name: Contender("models.generate_transformers", (compiled,)) for compiled, name in names.items()}
-    row, results = _race("generate 64 tokens after 32", _ours("models.generate"), peers, {"best": 2}, 5)
-    yield row
-    streamed = (ceilings.STREAMED_BYTES, 64 * models.WEIGHT_BYTES)
-    yield _share("generate, of the bandwidth ceiling", "ceilings.bandwidth", streamed, "GB/s", results)
+    yield _race("generate 64 tokens after 32", _ours("models.generate"), peers, {"numpy": 2, "torch": 1.1}, 5)[0]
+
+
+def _against_llama(work: str, function: str, name: str, goal: float) -> tuple[Row, dict[str, Result]]:
+    settings = {False: "llama.cpp", True: "llama.cpp, flash attention"}
+    peers = {label: Contender(f"llama_cpp.{function}", (name, flash)) for flash, label in settings.items()}
+    return _race(work, _ours(f"models.{function}", name), peers, {"best": goal}, 3)
+
+
+def decode() -> Iterator[Row]:
+    for size in ("135M", "360M"):
+        work, name = f"decode 64 tokens after 32, {size}", models.downloaded(size)
+        row, results = _against_llama(work, "decode", name, 0.9)
+        yield row
+        read = {"numpy": 64 * models.file_size(name), "torch": 128 * models.file_size(name)}  # torch widens at load
+        rates = {device: read[device] / results[device].median for device in DEVICES}
+        yield _share(f"{work}, of the bandwidth ceiling", "bandwidth", rates, {})
+
+
+def prompt() -> Iterator[Row]:
+    for size in ("135M", "360M"):
+        yield _against_llama(f"read a prompt of 512 tokens, {size}", "read_prompt", models.downloaded(size), 1)[0]
+
+
+def footprint() -> Iterator[Row]:
+    name = models.downloaded("360M")
+    size, found = models.file_size(name), contest(_ours("models.decode", name), 0)
+    sizes, ratios = {d: _size(found[d].peak) for d in DEVICES}, {d: found[d].peak / size for d in DEVICES}
+    yield Row("peak memory, generating with 360M", f"its file: {_size(size)}", sizes, ratios, {"best": 1.3}, True)
 
 
 def t5() -> Iterator[Row]:
@@ -177,7 +236,7 @@ def latent() -> Iterator[Row]:
 
 
 def delta() -> Iterator[Row]:
-    for name, both_ways, goal in (("forward", False, 1.5), ("both ways", True, 3)):
+    for name, both_ways, goal in (("forward", False, 1.5), ("both ways", True, 4)):
         peers = {
             f"transformers, chunks of {n}": Contender("kernels.delta_rule_transformers", (n, both_ways))
             for n in (32, 64, 128)

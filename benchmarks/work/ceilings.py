@@ -5,7 +5,7 @@ from typing import Any
 from benchmarks.work import Work, normal
 
 SIDE, STREAMED_ROWS = 3072, 1 << 17
-PRODUCT_FLOPS, STREAMED_BYTES = 2 * SIDE**3, 4 * STREAMED_ROWS * 1024
+AMOUNTS = {"matrix_product": (2 * SIDE**3, "GFLOP/s"), "bandwidth": (4 * STREAMED_ROWS * 1024, "GB/s")}
 
 
 def _product(library: str, a: Any, b: Any) -> Work:

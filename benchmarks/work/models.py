@@ -1,4 +1,4 @@
-"""Whole-model work, on SmolLM2-135M."""
+"""Whole-model work, on SmolLM2."""
 
 import json
 import os
@@ -13,13 +13,28 @@ from benchmarks.work import Timed, Work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The Eiffel Tower is located in the city of"
-_LAYERS, _BLOCK_WEIGHTS, _HEAD_WEIGHTS, _WIDTH = 30, 3_538_944, 49_152 * 576, 576
-WEIGHT_BYTES = 4 * (_LAYERS * _BLOCK_WEIGHTS + _HEAD_WEIGHTS)
 
 
-def explain_flops(length: int) -> float:
+def explain_flops(length: int, model: str = MODEL, recompute: bool = False) -> float:
     """Two products for each weight, and seven over the causal triangle. The last block runs for one token."""
-    return (_LAYERS - 1) * (4 * _BLOCK_WEIGHTS * length + 7 * _WIDTH * length**2)
+    config = json.loads(Path(folder(model), "config.json").read_text())
+    width, shared = config["hidden_size"], config["num_key_value_heads"] / config["num_attention_heads"]
+    weights = width * (2 * width * (1 + shared) + 3 * config["intermediate_size"])
+    by_weight, over_triangle = (3, 9) if recompute else (2, 7)
+    return float(
+        (config["num_hidden_layers"] - 1) * length * (2 * by_weight * weights + over_triangle * width * length)
+    )
+
+
+def downloaded(size: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(name := f"HuggingFaceTB/SmolLM2-{size}", allow_patterns=["*.json", "model.safetensors"])
+    return name
+
+
+def file_size(model: str) -> int:
+    return Path(folder(model), "model.safetensors").stat().st_size
 
 
 def _ids(length: int) -> list[int]:
@@ -32,19 +47,22 @@ def folder(model: str = MODEL) -> str:
     return str(Path(hf_hub_download(model, "config.json", local_files_only=True)).parent)
 
 
-def explain(device: str, length: int, recompute: bool = False) -> Work:
+def explain(device: str, length: int, recompute: bool = False, warm: bool = False, name: str = MODEL) -> Work:
+    """`warm` brings the weights and the libraries into memory first."""
     from headwise_models import load
 
-    model, ids = load(MODEL, device=device), _ids(length)
-    model.explain(ids[:8])
+    model, ids = load(name, device=device), _ids(length)
+    if warm:
+        model.explain(ids[:8])
     return lambda: model.explain(ids, score="logit", recompute=recompute).relevance
 
 
-def explain_lxt(length: int) -> Work:
+def explain_lxt(length: int, warm: bool = False) -> Work:
     from benchmarks.work import lxt_script
 
     model, ids = lxt_script.load(folder()), _ids(length)
-    lxt_script.explain(model, ids[:8])
+    if warm:
+        lxt_script.explain(model, ids[:8])
     return lambda: lxt_script.explain(model, ids)
 
 
