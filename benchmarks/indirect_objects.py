@@ -1,4 +1,4 @@
-"""Prompts of the indirect-object task (Wang et al. 2022). The templates are model-written, and each word is one token."""
+"""Prompts of the indirect-object task (Wang et al. 2022). The templates are model-written."""
 
 import numpy as np
 

@@ -23,7 +23,7 @@ def explain(device: str, length: int, recompute: bool = False) -> Work:
 
 
 def both_ways_transformers(length: int) -> Work:
-    """The head reads the mask alone, and the gradient goes to the embeddings alone. Eager attention would keep 18 GB."""
+    """The head reads the mask alone, and the gradient goes to the embeddings alone. Eager attention needs 18 GB."""
     import torch
     from transformers import AutoModelForMaskedLM
 

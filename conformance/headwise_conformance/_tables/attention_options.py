@@ -126,7 +126,9 @@ class AttentionOptions(Attention):
             call,
             softcap=row["softcap"] or None,
             dropout=Dropout(row["dropout"], seed) if row["dropout"] else None,
-            **{name: a.get(name) for name in ("sinks", "relative_bias", "positions")},
+            sinks=a.get("sinks"),
+            relative_bias=a.get("relative_bias"),
+            positions=a.get("positions"),
         )
 
     def row_of(self, call: AttentionCall) -> Values:

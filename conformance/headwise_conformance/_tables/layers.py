@@ -40,7 +40,7 @@ class _OfLayer(Table):
 
 def _real(row: Values, shape: tuple[int, ...], trial: Trial) -> Host:
     if row["pads"] == "holes":
-        return (trial.rng.random(shape) < 0.7) | (np.arange(shape[-1]) == 0)
+        return np.where(np.arange(shape[-1]) == 0, True, trial.rng.random(shape) < 0.7)
     return np.arange(shape[-1]) >= trial.rng.integers(0, shape[-1] // 2 + 1, (*shape[:-1], 1))
 
 

@@ -101,7 +101,10 @@ class Step(Table):
             )
         buffers = [backend.copy(a[f"buffer {index}"]) for index in range(2 * row["layers"])]
         slides = [row["window"] == "yes" and layer % 2 == 0 for layer in range(row["layers"])]
-        pasts = [Past(*buffers[2 * i : 2 * i + 2], row["past"] // 3 * s, row["past"]) for i, s in enumerate(slides)]
+        pasts = [
+            Past(keys, values, row["past"] // 3 * slide, row["past"])
+            for keys, values, slide in zip(buffers[::2], buffers[1::2], slides, strict=True)
+        ]
         runner, outputs = decoder.runner(backend, weights), {}
         for token in range(_TOKENS):
             if token == 1 and backend.mutable:

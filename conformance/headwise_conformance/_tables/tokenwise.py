@@ -38,7 +38,7 @@ class Linear(Table):
     }
     extras = {"weight": ("trained", "frozen")}
     sizes = ("batch", "tokens", "inputs", "outputs")
-    options = ("bias", "layout")
+    options: tuple[str, ...] = ("bias", "layout")
     typical = (
         "tokens.64+inputs.576+outputs.512+bias.yes",
         "tokens.1+inputs.576+outputs.512",

@@ -12,7 +12,20 @@ if TYPE_CHECKING:
 
     from headwise_models import Family
 
-_FAMILIES = ("gpt2", "gpt_neox", "llama", "deepseek", "qwen3_5", "gemma", "t5", "bart", "bert", "modernbert", "vit", "swin")
+_FAMILIES = (
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "deepseek",
+    "qwen3_5",
+    "gemma",
+    "t5",
+    "bart",
+    "bert",
+    "modernbert",
+    "vit",
+    "swin",
+)
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.config import Config
-from headwise_models._checkpoints.table import LLAMA_TENSORS, Stored, Table, expert_tensors, within
+from headwise_models._checkpoints.table import LLAMA_TENSORS, Entry, Stored, Table, expert_tensors, within
 from headwise_models._encoder_heads import encoder_architectures, encoder_task, text_encoder
 from headwise_models._errors import CheckpointError, PromptError
 from headwise_models._family import Family, Plan
@@ -29,6 +29,7 @@ __all__ = [
     "DensePool",
     "Encoder",
     "EncoderDecoder",
+    "Entry",
     "Experts",
     "Family",
     "Network",

@@ -58,13 +58,17 @@ def widened(builder: Any, address: Any, kind: Any, count: int) -> Any:
 @intrinsic
 def fetch(_: Any, address: Any, kind: Any) -> Any:
     """LANES weights."""
-    return VECTOR(types.int64, types.int64), lambda context, builder, _, values: widened(builder, *values, LANES)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return widened(builder, values[0], values[1], LANES)
+
+    return VECTOR(types.int64, types.int64), generate
 
 
 @intrinsic
 def fetch_one(_: Any, address: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.extract_element(widened(builder, *values, 1), _WORD(0))
+        return builder.extract_element(widened(builder, values[0], values[1], 1), _WORD(0))
 
     return types.float32(types.int64, types.int64), generate
 

@@ -24,7 +24,7 @@ METHODS = ("relp", "gradient", "integrated", "patch")
 _MOST_TOKENS = 512  # in a batch
 _MOST_CHANGES = 1 << 26  # the numbers in a batch's table of all the writers' changes
 _MOST_QUERIES = 32  # whose attention is shown
-_LEAST_GAP = 1e-6  # between the two metrics, as a share of their size
+_LEAST_GAP = 1e-5  # between the two metrics, as a share of their size or of one logit; less is rounding
 
 
 class Study:
@@ -75,7 +75,8 @@ class Study:
                     total[index] += metric_of(batch, flags)
                     advance()
                 del batch
-        if abs(ends[0] - ends[1]) <= _LEAST_GAP * np.abs(ends).max():
+        is_same = all(np.array_equal(pair.clean, pair.corrupt) for pair in self._pairs)
+        if is_same or abs(ends[0] - ends[1]) <= _LEAST_GAP * max(*np.abs(ends), len(self._pairs)):
             raise self._no_gap(ends[0] / len(self._pairs))
         return [float(share) + 0.0 for share in (total - ends[1]) / (ends[0] - ends[1])]
 

@@ -48,10 +48,10 @@ _SEARCH = ("of", "method", "steps", "top")
 def circuit_command(model: str, path: str, device: str | None, dtype: str, as_json: bool, **options: Any) -> None:
     """Find the parts of MODEL that do a task, and test how much of it they carry.
 
-    TASK_FILE is CSV, TSV or JSON Lines. Each row has a clean prompt, a corrupt one of as many tokens, a target token and
+    TASK_FILE is CSV, TSV or JSON. Each row has a clean prompt, a corrupt one of as many tokens, a target token and
     perhaps a contrast.
     """
-    search = {name: options.pop(name) for name in _SEARCH} | {"sizes": options.pop("sizes") or None}
+    search: dict[str, Any] = {name: options.pop(name) for name in _SEARCH} | {"sizes": options.pop("sizes") or None}
     outputs = {f"--{name}": options.pop(name) for name in ("output", "html", "png")}
     if search["method"] != "integrated":
         refuse("needs --method integrated", "steps")

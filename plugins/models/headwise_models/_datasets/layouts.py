@@ -10,7 +10,7 @@ from headwise_models._datasets.reading import Row
 
 
 class Stored(NamedTuple):
-    """A record that starts on `line`. It has no `result` if it is unreadable, and no `end` if it lacks its line break."""
+    """A record that starts on `line`. It has no `result` if it is unreadable, and no `end` if it is cut short."""
 
     line: int
     result: Any

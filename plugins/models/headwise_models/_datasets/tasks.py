@@ -12,7 +12,7 @@ from headwise_models._datasets.reading import PromptFile, Row
 from headwise_models._datasets.tables import find_name
 from headwise_models._errors import PromptError
 
-TASK_FORMATS = ("jsonl", "csv", "tsv")
+TASK_FORMATS = ("json", "jsonl", "csv", "tsv")
 
 
 def read_task(

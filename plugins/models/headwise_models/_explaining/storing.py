@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def rebuilt(kind: type[_Result], stored: Mapping[str, Any], **given: Any) -> _Re
             continue
         if name in stored:
             try:
-                given[name] = _value(_hints(kind)[name], stored[name])
+                given[name] = _value(_hints(cast(type, kind))[name], stored[name])
             except FormatError:
                 raise
             except (TypeError, ValueError) as error:

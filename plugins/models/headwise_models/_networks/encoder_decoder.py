@@ -1,7 +1,7 @@
 """The network of a model that reads a source with one stack of blocks, and writes with another."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,7 +127,7 @@ class EncoderDecoder(Network):
     `layers` are the encoder's blocks and then the decoder's, so that one index names a block of either.
     """
 
-    inputs = ("embedding", "decoder_embedding")
+    inputs: ClassVar[tuple[str, ...]] = ("embedding", "decoder_embedding")
 
     def __init__(
         self,

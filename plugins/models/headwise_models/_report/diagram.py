@@ -84,10 +84,10 @@ def _rows(names: Sequence[str]) -> list[list[str]]:
 def _untangled(
     levels: dict[str, int], start: dict[str, int], edges: Sequence[tuple[str, str, float]]
 ) -> dict[str, int]:
-    """Move one box at a time to the column where the least weight of edges runs behind boxes, and edges are shortest."""
+    """Move one box at a time to the column where edges are shortest, and the least of them runs behind boxes."""
     index = {name: place for place, name in enumerate(levels)}
     y, x = np.array(list(levels.values())), np.array([start[name] for name in levels])
-    low, high = (np.array([index[edge[end]] for edge in edges]) for end in (0, 1))
+    low, high = np.array([(index[writer], index[reader]) for writer, reader, _ in edges]).T
     weights = np.array([weight for *_, weight in edges])
     edge, box = np.nonzero((y[high, None] < y) & (y < y[low, None]))  # each box on a level that an edge passes
     along = (y[low[edge]] - y[box]) / (y[low] - y[high])[edge]

@@ -177,7 +177,7 @@ def _sentences_of(answer: Tokens) -> list[tuple[str, list[int]]]:
 
 def _summed(relevance: Floats, owner: NDArray[np.intp], count: int) -> Floats:
     inside = np.flatnonzero(owner >= 0)
-    return np.bincount(owner[inside], relevance[inside], count)
+    return np.bincount(owner[inside], relevance[inside], count).astype(np.float64)
 
 
 def _strongest(relevance: NDArray[Any]) -> list[int]:

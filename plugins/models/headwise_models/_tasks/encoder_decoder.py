@@ -35,8 +35,9 @@ class EncoderDecoderModel(LanguageModel):
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         super().__init__(checkpoint, plan)
-        opening, plain = self._generation.decoder_opening(), self._vocabulary
-        self._vocabulary = SourceVocabulary(**vars(plain) | {"opening": opening})
+        opening = self._generation.decoder_opening()
+        fields: dict[str, Any] = vars(self._vocabulary) | {"opening": opening}
+        self._vocabulary = SourceVocabulary(**fields)
         self.decoder_start_token_id = opening[0]
 
     def logits(

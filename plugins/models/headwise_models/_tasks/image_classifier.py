@@ -98,7 +98,7 @@ class ImageClassifier(Classifier):
             **fields,
         )
 
-    def _batch(self, prompts: Any, last: int | None) -> Batch:  # type: ignore[override]
+    def _batch(self, prompts: Any, last: int | None) -> Batch:
         images = prompts if isinstance(prompts, list | tuple) else [prompts]
         pixels = [self._preprocessor(open_picture(image))[0] for image in images]
         if len(sizes := {each.shape[1:] for each in pixels}) != 1:

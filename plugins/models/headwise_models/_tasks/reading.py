@@ -98,7 +98,7 @@ class Readable:
                 layers.append(LensLayer(layer, [self._output_name(i, fields) for i in ids], ids, shares, logits))
         return layers
 
-    def _batch(self, prompts: Any, last: int | None, **options: Any) -> Batch:
+    def _batch(self, prompts: Any, last: int | None, *_: Any, **options: Any) -> Batch:
         raise NotImplementedError
 
     def _trial(self) -> Feed:

@@ -64,7 +64,7 @@ def _copies(content: str, text: str, low: int, high: int) -> Iterator[tuple[int,
         return
     words = [re.findall(r"\w+|\W", side) for side in (text[low:high], content)]  # the template has rewritten it
     ours, theirs = (list(accumulate(map(len, side), initial=0)) for side in words)
-    for first, other, count in SequenceMatcher(None, *words).get_matching_blocks()[:-1]:
+    for first, other, count in SequenceMatcher(None, words[0], words[1]).get_matching_blocks()[:-1]:
         yield low + ours[first], theirs[other], ours[first + count] - ours[first]
 
 

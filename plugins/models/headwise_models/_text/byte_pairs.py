@@ -35,8 +35,9 @@ def byte_pair_tokenizer(source: Source, settings: TokenizerSettings) -> Any:
         settings.add_tokens(inner)
         ends = {end: settings.token(f"{end}_token") for end in ("bos", "eos")}
         if settings.kind == "RobertaTokenizer":
-            around = [(text, inner.token_to_id(text)) for text in map(settings.token, ("sep_token", "cls_token"))]
-            inner.post_processor = tokenizers.processors.RobertaProcessing(*around, trim_offsets=False)
+            texts: list[Any] = [settings.token(name) for name in ("sep_token", "cls_token")]
+            sep, cls = ((text, inner.get_vocab()[text]) for text in texts)
+            inner.post_processor = tokenizers.processors.RobertaProcessing(sep, cls, trim_offsets=False)
         elif ends := {end: text for end, text in ends.items() if text and settings.values.get(f"add_{end}_token")}:
             inner.post_processor = tokenizers.processors.TemplateProcessing(
                 single=[piece for piece in ("bos", "$A", "eos") if piece in (*ends, "$A")],
