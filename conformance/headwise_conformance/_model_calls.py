@@ -41,7 +41,7 @@ def _names(model: PathLike, given: PathLike) -> tuple[str, ...]:
     adapted = (adapt(model, given) for adapt in collect("headwise_diff_adapters")[0])
     if (pair := next(filter(None, adapted), None)) is None:
         raise hw.ConfigError(f"no installed plugin can run {os.fspath(model)!r} on one text or image")
-    (module, x), recorder = pair, _Recorder()
+    (module, x, *_), recorder = pair, _Recorder()
     module.to(recorder).set_training(False)
     with hw.inference():
         if hasattr(module, "new_cache") and x.shape[1] > 1:

@@ -151,7 +151,8 @@ class Row:
             return {name: sum(each[name] for each in found) / steps for name in found[0]}
         with ExitStack() as undo:
             for name, module in self.peer.named_modules() if method == "relp" else ():
-                if not name.endswith(("q_proj", "k_proj", "v_proj")) and (hook := hook_for(name, module, "attnlrp")):
+                is_operand = name.endswith(("q_proj", "k_proj", "v_proj", "c_attn"))
+                if not is_operand and (hook := hook_for(name, module, "attnlrp")):
                     undo.enter_context(module.register_forward_hook(hook))
             if method == "relp":
                 self.clean.squash = lambda x: x * (torch.tanh(x) / x).detach()

@@ -138,7 +138,7 @@ def test_tensor_names_from_tensorflow(tmp_path):
         ({"is_decoder": True}, "is_decoder"),
         ({"id2label": {"0": "a", "2": "b"}}, "id2label"),
         ({"id2label": None}, r"classifier.weight has shape \(4, 12\), but the config needs \(2, 12\)"),
-        ({"architectures": ["BertForMaskedLM"]}, "BertForMaskedLM.* is not supported"),
+        ({"architectures": ["BertForMultipleChoice"]}, "BertForMultipleChoice.* is not supported"),
         ({"num_hidden_layers": 3}, "bert.encoder.layer.2.* is missing"),
     ],
 )

@@ -149,7 +149,7 @@ def test_an_expected_failure_needs_a_pattern_and_a_reason(install, declared):
         (["--list", "--last-failed", "--model", "any"], "give one of them"),
         (["reference", "--last-failed"], "no failure of 'reference' is on record"),
         (["reference", "--failed-in", "missing.json"], "cannot read missing.json"),
-        (["reference", "-k", "bfloat16"], "it declares float32, float64"),
+        (["reference", "-k", "/bfloat16"], "it declares float32, float64"),
         (["reference", "--junit", "missing/folder/report.xml"], "cannot write"),
     ],
 )

@@ -69,8 +69,8 @@ def test_cases_past_int32_run_only_when_named():
 
 def test_inputs_are_seeded_by_the_case_alone():
     together = conformance.run("reference", "sizes/kernel.linear/*float32", max_size=65).results
-    (alone,) = conformance.run("reference", together[4].name).results
-    assert (alone.error, alone.index) == (together[4].error, together[4].index)
+    (alone,) = conformance.run("reference", together[1].name).results
+    assert (alone.error, alone.index) == (together[1].error, together[1].index)
     assert alone.error > 0
 
 

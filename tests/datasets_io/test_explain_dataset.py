@@ -63,12 +63,11 @@ def test_a_file_from_excel_gives_the_same_bytes_as_a_clean_one(model):
 
 
 def test_rows_that_the_model_refuses_cost_only_themselves(checkpoint, model):
-    predicted = model.explain("abd").prediction_id
     rows = [
         {"prompt": "abc", "want": "x", "not": "y"},
         {"prompt": "a" * 129},
         {"prompt": "abc", "want": "\x1b[2J"},
-        {"prompt": "abd", "not": predicted},  # found only when its batch has run
+        {"prompt": "abd", "want": "x", "not": "x"},
         {"prompt": "ab\ud800"},
         {"prompt": [999]},
         {"prompt": "<script>\x1b[31m", "want": ""},

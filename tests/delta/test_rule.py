@@ -107,7 +107,7 @@ def test_the_gradient_form_is_the_limit_of_the_exact_rule(rng, rule):
     (results, pull), grads = run(arrays, "numpy"), signals_for(rng, arrays)
     config = hw.LRPConfig(epsilon=1e-14, attention=rule)
     exact = pull.propagate_relevance([result * grad for result, grad in zip(results, grads, strict=True)], config)
-    modified = pull._record.reverse(Pass.MODIFIED_GRADIENT, grads, config).signals
+    modified = pull.record.reverse(Pass.MODIFIED_GRADIENT, grads, config).signals
     for array, signal, expected in zip(arrays, modified, exact, strict=True):
         assert relative_error(array * signal, expected) < 1e-9
 

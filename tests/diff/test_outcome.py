@@ -155,7 +155,8 @@ def test_version_1_still_opens(monkeypatch):
     assert hw.Diff.from_dict(saved).to_dict() == saved
     today = json.loads(run_command("diff", "trace.safetensors", "reference", "--tolerance", 0.003, "--json").stdout)
     assert today.keys() == {*saved, "outcome"}
-    for now, then in zip(today["stages"], saved["stages"], strict=True):
+    passes = {stage["pass_name"] for stage in saved["stages"]}  # the trace has more
+    for now, then in zip((s for s in today["stages"] if s["pass_name"] in passes), saved["stages"], strict=True):
         assert [now[key] for key in ("pass_name", "stage", "ok")] == [then[key] for key in ("pass_name", "stage", "ok")]
         assert now["propagated"] == pytest.approx(then["propagated"], abs=1e-4, rel=0.02)
     assert ([p["position"] for p in today["outcome"]["positions"]], "older trace" in today["notes"][0]) == ([4], True)

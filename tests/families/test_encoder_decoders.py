@@ -247,7 +247,9 @@ def test_a_run_and_the_lens_end_in_the_first_new_token(pair):
     assert relative_error(layers[-1].logits, logits[0]) < 1e-5
 
 
-def test_cite_reports_the_drops_of_transformers(pair):
+@pytest.mark.parametrize(("case", "sizes"), [("flan", {}), ("bart", {"max_position_embeddings": 128})])
+def test_cite_reports_the_drops_of_transformers(case, sizes, tmp_path):
+    pair = tmp_path, save_seq2seq(case, tmp_path, **sizes)
     model, passages = load(pair[0]), ["Red. Blue.", "Tan"]
     answer = model.explain_answer("?", "Red").answer_ids
 

@@ -60,7 +60,7 @@ def test_generation_past_the_context(tiny):
     ("change", "message"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "'mamba'.*not supported.*gpt2.*llama.*qwen3"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification.*not supported"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering.*not supported"),
         ({"hidden_act": "mish"}, "hidden_act.*'mish'"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -79,6 +79,7 @@ def restated(folder, rule):
         "attention_maps": torch.cat(maps).detach(),
     }
     account = {
+        "answers": 0.0,
         "edits": 0.0,
         "tokens": float(arrays["relevance"].sum()),
         "positions": of_parameters("wpe.weight"),

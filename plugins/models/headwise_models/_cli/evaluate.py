@@ -85,7 +85,8 @@ def evaluate_command(
     built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
     with nullcontext(built_in) if source is None else source.rows() as rows:
         questions, bad = _questions(loaded, islice(rows, limit), choices, chat_options, path or "the built-in prompts")
-    prompts, targets, contrasts = zip(*questions, strict=True) if questions else ((), (), ())
+    prompts: list[Any] = [question.tokens for question in questions]
+    targets, contrasts = [q.target_id for q in questions], [q.contrast_id for q in questions]
     evaluation = evaluate(loaded, prompts, targets=targets, contrasts=contrasts, methods=methods or None, **options)
     (print_json if as_json else _print_result)(evaluation.to_dict())
     if png is not None:
