@@ -13,9 +13,11 @@ import transformers
 import headwise as hw
 from classifiers.restated import save_classifier
 from delta.test_qwen3_5 import save_multimodal, save_text
+from families.tiny_seq2seq import CASES, save_seq2seq
 from headwise.backend import ReferenceBackend
 from headwise_models import load
 from support import run_command
+from tasks.encoders import save_encoder
 from tiny_models import save_tiny
 
 IDS = [2, 7, 11, 9, 13, 3]  # as many as the tiny Llama has heads, so that a shape does not tell the two axes apart
@@ -150,3 +152,34 @@ hw.diff("transformers", "reference", sys.argv[1], "Hi")
 """
     result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert "BackendUnavailableError: this side needs `pip install transformers torch`" in result.stderr
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "ModernBert"])
+@pytest.mark.parametrize("head", ["ForTokenClassification", "ForMaskedLM"])
+def test_a_head_for_each_token_has_an_outcome_at_each(family, head, tmp_path):
+    save_encoder(family, head, tmp_path)
+    for sides in (("transformers", "numpy"), ("torch", "numpy")):
+        result = hw.diff(*sides, load(tmp_path), IDS)
+        assert (result.ok, result.outcome.same, len(result.outcome.positions)) == (True, True, len(IDS)), str(result)
+
+
+@pytest.mark.filterwarnings("ignore:.*mean")
+@pytest.mark.parametrize("head", ["ForQuestionAnswering", "Model"])
+def test_spans_and_embeddings_are_compared_by_stage_alone(head, tmp_path):
+    save_encoder("Bert", head, tmp_path)
+    result = hw.diff("torch", "numpy", load(tmp_path), "who was in paris")
+    assert (result.ok, result.outcome) == (True, None)
+    with pytest.raises(hw.ConfigError, match="logits"):
+        hw.diff("transformers", "numpy", load(tmp_path), "who was in paris")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_encoder_decoder_is_compared_at_its_first_token(case, tmp_path):
+    peer = save_seq2seq(case, tmp_path)
+    for sides in (("transformers", "numpy"), ("torch", "numpy")):
+        result = hw.diff(*sides, load(tmp_path), IDS)
+        assert (result.ok, result.outcome.same) == (True, True), str(result)
+    next(
+        p for n, p in peer.named_parameters() if n.endswith(("1.DenseReluDense.wo.weight", "1.fc2.weight"))
+    ).data *= 1.01
+    assert blamed(hw.diff(peer, "numpy", load(tmp_path), IDS))[0].endswith("mlp.down_proj")

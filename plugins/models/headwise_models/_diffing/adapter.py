@@ -7,9 +7,12 @@ from headwise import Module
 from headwise.backend import Array
 from headwise.plugins import DiffModel
 from headwise_models._diffing import subject as subjects
+from headwise_models._networks.decoder import Decoder
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.load import load
+from headwise_models._tasks.masked_model import MaskedLanguageModel
 from headwise_models._tasks.model import Classifier, Model, TextModel
+from headwise_models._tasks.reader import PlaceReader
 from headwise_models._text.tokenizer import Tokens
 
 
@@ -34,16 +37,19 @@ def adapt(subject: Any, given: Any) -> tuple[Module, Array] | tuple[Module, Arra
     named = isinstance(subject, str | os.PathLike) or is_transformers_model(subject)
     model = load(subject, device="reference") if named else subject
     pair = subjects.adapt(model, given)
-    if pair is None or not isinstance(model, LanguageModel | Classifier):
+    if pair is None or not isinstance(model, LanguageModel | MaskedLanguageModel | Classifier):
         return pair
     tokens = model._vocabulary.prompt(given) if isinstance(model, TextModel) else None
     call = Call(given, model, tokens, *pair)
+    is_causal = isinstance(model._network, Decoder) and isinstance(model, LanguageModel)
+    texts = tokens.texts if tokens is not None and (is_causal or isinstance(model, PlaceReader)) else ()
     if isinstance(model, Classifier):
-        return *pair, DiffModel(name_of=model.labels.__getitem__, independent=model._readout._independent, source=call)
+        independent = model._readout._independent
+        return *pair, DiffModel(tokens=texts, name_of=model.labels.__getitem__, independent=independent, source=call)
     assert tokens is not None
     return *pair, DiffModel(
-        options={"every": True},
-        tokens=tokens.texts,
+        options={"every": True} if is_causal else {},
+        tokens=texts,
         noun="token",
         name_of=lambda index: model._name_of(index, tokens),
         source=call,

@@ -15,12 +15,16 @@ from headwise.plugins import DiffModel, DiffPeer
 from headwise_models._diffing.adapter import Call, is_transformers_model
 from headwise_models._diffing.stage_map import Heard, StageMap
 from headwise_models._errors import CheckpointError
+from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
 from headwise_models._tasks.image_classifier import ImageClassifier
 
 _DTYPES = ("bfloat16", "float16", "float32")  # in float64, its norms, RoPE and softmax still work in float32
 _AUTO_CLASSES = {
     "language model": "AutoModelForCausalLM",
     "text classifier": "AutoModelForSequenceClassification",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "token classifier": "AutoModelForTokenClassification",
+    "masked language model": "AutoModelForMaskedLM",
     "image classifier": "AutoModelForImageClassification",
 }
 
@@ -88,6 +92,9 @@ def _listen(theirs: Any, call: Call, names: Collection[str]) -> tuple[dict[str, 
     inputs = {}
     if call.tokens is not None:
         rows = {"input_ids": call.tokens.ids, "token_type_ids": call.tokens.types}
+        if isinstance(call.model, EncoderDecoderModel):
+            opening = list(call.model._vocabulary.opening)
+            rows = {"input_ids": call.tokens.ids[: -len(opening)], "decoder_input_ids": opening}
         inputs = {key: torch.tensor([row], device=theirs.device) for key, row in rows.items() if row is not None}
     elif isinstance(call.model, ImageClassifier):
         pixels = call.module.backend.to_numpy(call.model.preprocess(call.given))

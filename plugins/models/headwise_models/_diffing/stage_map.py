@@ -62,7 +62,9 @@ class StageMap(Observer):
         """The other side's arrays, under our names and in our shapes. What fits no stage is left out."""
         theirs = {stage: heard[name].input for stage, name in self._inputs.items() if name in heard}
         theirs |= {stage: _share(heard[n].output, place) for stage, (n, place) in self._outputs.items() if n in heard}
-        theirs["(output)"] = logits
+        *_, last, end = self._ours
+        # BART adds its head's bias outside the module that has the weight.
+        theirs |= dict.fromkeys([last, end] if np.array_equal(self._ours[last], self._ours[end]) else [end], logits)
         found = {}
         for stage, array in theirs.items():
             ours = self._ours[stage]

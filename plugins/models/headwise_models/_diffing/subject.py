@@ -16,18 +16,19 @@ from headwise_models._networks.network import Network
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.load import load
-from headwise_models._tasks.text_classifier import TextClassifier
+from headwise_models._tasks.model import TextModel
 
 
 class _Labels(Module):
-    """From embeddings or patches to a classifier's logits."""
+    """From embeddings or patches to an encoder's logits, or to an embedder's vector."""
 
     def __init__(self, network: Network, **options: Any) -> None:
         super().__init__(device=network.backend, dtype=network.dtype)
         self.network, self._options = network, options
 
     def wire(self, tape: Tape, x: Value) -> Value:
-        return tape.run("head", self.network.head, tape.run("", self.network, x, **self._options))
+        hidden, head = tape.run("", self.network, x, **self._options), getattr(self.network, "head", None)
+        return hidden if head is None else tape.run("head", head, hidden)
 
 
 class _NextToken(Module):
@@ -67,7 +68,7 @@ def adapt(subject: object, given: Any) -> tuple[Module, Array] | None:
         if isinstance(given, str) and not os.path.exists(given):
             raise PromptError(f"{model.name} takes an image, and no file has the name {given[:200]!r}")
         return _Labels(model._network), model._patching.cut(model._network.backend, model.preprocess(given))
-    if not isinstance(model, LanguageModel | TextClassifier):
+    if not isinstance(model, TextModel):
         return None
     if isinstance(given, os.PathLike):
         raise PromptError(f"{model.name} takes text, not an image")
