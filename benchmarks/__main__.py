@@ -15,22 +15,26 @@ from benchmarks import report, rows
 from benchmarks.contest import ROOT
 from benchmarks.work.models import downloaded
 
-_LXT_PACKAGES = (["torch==2.13.0"], ["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"])
+_PACKAGES = {
+    "lxt": (["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"]),
+    "transformer-lens": (["transformer-lens==4.5.0"],),
+}
 _AGAINST_LXT, _AGAINST_LLAMA = ("explain", "first", "memory", "command"), ("decode", "prompt")
 _KERNELS = ("attention", "softcap", "window", "latent", "delta")
-_GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, "generate", "footprint", "quota", *_KERNELS, "growth", "long", "billion")
+_MODELS = ("generate", "footprint", "t5", "modernbert", "patching", "edges")
+_GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, *_MODELS, "quota", *_KERNELS, "growth", "long", "billion")
 
 
 @cache
-def _lxt_environment(given: str | None) -> str:
-    """LXT needs an older transformers than the other peers do."""
+def _environment(peer: str, given: str | None = None) -> str:
+    """These peers need an older transformers than the others do."""
     if given is not None:
         return given
-    folder = ROOT / "build" / "lxt"
+    folder = ROOT / "build" / peer
     python, ready = str(folder / "bin" / "python"), folder / "ready"
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for packages in _LXT_PACKAGES:
+        for packages in (["torch==2.13.0"], *_PACKAGES[peer]):
             subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True, stdout=sys.stderr)
         ready.touch()
     return python
@@ -49,10 +53,11 @@ def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
     downloaded("135M")
     output.mkdir(parents=True, exist_ok=True)
     click.echo(f"{report.machine()}\n\n{report.HEADING}")
-    measured = []
+    measured, lxt = [], partial(_environment, "lxt", lxt_python)
+    peers = dict.fromkeys(_AGAINST_LXT, lxt) | {"edges": partial(_environment, "transformer-lens")}
     for name in groups or _GROUPS:
         group: Callable[..., Iterator[rows.Row]] = getattr(rows, name)
-        for row in group(partial(_lxt_environment, lxt_python)) if name in _AGAINST_LXT else group():
+        for row in group(peers[name]) if name in peers else group():
             measured.append(row)
             click.echo(report.line(row))
             results = {"machine": report.machine(), "rows": list(map(asdict, measured))}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.contest import Contender, Result, contest
+from benchmarks.indirect_objects import CORRUPTIONS
 from benchmarks.work import ceilings, layers, models
 
 DEVICES = ("numpy", "torch")
@@ -43,6 +44,20 @@ def _time(result: Result) -> str:
 
 def _size(count: int) -> str:
     return f"{count / 1e6:,.0f} MB"
+
+
+def _alone(contender: Contender) -> Result:
+    """Its first call, with glibc made to give back what is freed. Holes in the heap can add 1.6 GB to a figure."""
+    return contest({"": replace(contender, environment={"MALLOC_MMAP_THRESHOLD_": "131072"})}, 0)[""]
+
+
+def _lean(work: str, ours: Mapping[str, Contender], name: str, peer: Result, goal: float | None) -> Row:
+    """The memory that our first call adds, as a share of what the peer's did."""
+    found = {device: _alone(contender) for device, contender in ours.items()}
+    if peer.answer:
+        _check(work, found, peer)
+    sizes, ratios = {d: _size(found[d].added) for d in found}, {d: found[d].added / peer.added for d in found}
+    return Row(work, f"{name}: {_size(peer.added)}", sizes, ratios, {"best": goal} if goal else {}, True)
 
 
 def _each(goal: float) -> dict[str, float]:
@@ -126,18 +141,10 @@ def billion() -> Iterator[Row]:
 
 
 def memory(lxt: Callable[[], str]) -> Iterator[Row]:
-    """Each with glibc made to give back what is freed. Otherwise holes in the heap add up to 1.6 GB to LXT's figure."""
-
-    def first_call(contender: Contender) -> Result:
-        return contest({"": replace(contender, environment={"MALLOC_MMAP_THRESHOLD_": "131072"})}, 0)[""]
-
-    peer = first_call(Contender("models.explain_lxt", (2048, True), lxt()))
+    peer = _alone(Contender("models.explain_lxt", (2048, True), lxt()))
     for recompute, goal in ((False, 1 / 2), (True, 1 / 8)):
         work = "memory added at 2,048 tokens" + ", recompute" * recompute
-        found = {d: first_call(each) for d, each in _ours("models.explain", 2048, recompute, True).items()}
-        _check(work, found, peer)
-        sizes, ratios = {d: _size(found[d].added) for d in DEVICES}, {d: found[d].added / peer.added for d in DEVICES}
-        yield Row(work, f"LXT: {_size(peer.added)}", sizes, ratios, {"best": goal}, True)
+        yield _lean(work, _ours("models.explain", 2048, recompute, True), "LXT", peer, goal)
 
 
 def command(lxt: Callable[[], str]) -> Iterator[Row]:
@@ -186,6 +193,48 @@ def t5() -> Iterator[Row]:
     }
     ours = _ours("encoder_decoder.explain", 512)
     yield _race("explain 512 tokens, Flan-T5-small", ours, peers, {"best": 1.25}, 11)[0]
+
+
+def modernbert() -> Iterator[Row]:
+    work, name = "explain 4,096 tokens, ModernBERT-base", "transformers' forward and backward"
+    peer = Contender("encoder.both_ways_transformers", (4096,))
+    yield _race(work, _ours("encoder.explain", 4096), {name: peer}, {"best": 1.5}, 3)[0]
+    theirs = _alone(peer)
+    yield _lean(f"{work}: memory added", _ours("encoder.explain", 4096), name, theirs, 1 / 2)
+    yield _lean(f"{work}, recompute: memory added", _ours("encoder.explain", 4096, True), name, theirs, None)
+
+
+def patching() -> Iterator[Row]:
+    for corruption, meaning in CORRUPTIONS.items():
+        ours = _ours("circuits.attribute", "nodes", "patch", corruption)
+        peers = {"transformers with hooks": Contender("circuits.patch_transformers", (corruption,))}
+        yield _race(f"patch GPT-2's 157 nodes, 32 prompts; {meaning}", ours, peers, {"best": 3}, 1)[0]
+
+
+def edges(transformer_lens: Callable[[], str]) -> Iterator[Row]:
+    """TransformerLens has no RelP, so the answers are compared for the gradient, which costs us the same."""
+    work, ours = "relp for GPT-2's 32,491 edges, 32 prompts", _ours("circuits.attribute", "edges", "relp")
+    found = contest(ours | {f"{d} batch": Contender("circuits.explain_batch", (d,)) for d in DEVICES}, 5)
+    figures = {d: f"{_time(found[d])} to {_time(found[f'{d} batch'])}" for d in DEVICES}
+    ratios = {d: found[d].median / found[f"{d} batch"].median for d in DEVICES}
+    yield Row(work, "our own explain_batch", figures, ratios, _each(2.5), True)
+    work, ours = work.replace("relp", "gradient"), _ours("circuits.attribute", "edges", "gradient")
+    python = transformer_lens()
+    peers = {
+        f"hooks on TransformerLens, batches of {n}": Contender("circuits.edges_transformer_lens_hooks", (n,), python)
+        for n in (8, 32)
+    }
+    row, results = _race(work, ours, peers, {"best": 3}, 3)
+    yield row
+    best = min(peers, key=lambda name: results[name].median)
+    yield _lean(f"{work}: memory added", ours, best, _alone(peers[best]), 1 / 2)
+    own = contest({"": Contender("circuits.edges_transformer_lens", (), python)}, 0)[""]
+    peer = f"TransformerLens's attribution_patch: {_seconds(own.first)}, {_size(own.added)}"
+    figures, ratios = (
+        {d: _seconds(results[d].first) for d in DEVICES},
+        {d: own.first / results[d].first for d in DEVICES},
+    )
+    yield Row(f"{work}: first call", peer, figures, ratios, {})
 
 
 def quota() -> Iterator[Row]:

@@ -51,7 +51,8 @@ def test_modernbert_beyond_its_window():
     peer = transformers.AutoModelForMaskedLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     e, inputs = load(name).explain(text), inputs_for(peer, tokenizer, text)
     score, expected = relevance(peer, lambda: score_of(e, peer(**inputs).logits[0]))
-    assert (len(e.tokens) > 512, e.prediction, e.score) == (True, " Warsaw", pytest.approx(score, rel=1e-4))
+    theirs = peer(**inputs).logits[0, e.at[0]].argmax().item()
+    assert (len(e.tokens) > 512, e.prediction_id, e.score) == (True, theirs, pytest.approx(score, rel=1e-4))
     assert relative_error(e.relevance, expected) < 1e-3
 
 
