@@ -6,16 +6,16 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from benchmarks.gpu import checks, report
+from benchmarks.gpu import checks
 from benchmarks.gpu.processes import ROOT, Checkout
+from benchmarks.gpu.record import Record
 
 _DEVICES = ("cupy", "cupy:tensor-cores", "torch:cuda")
-_BENCHMARK_SHARE = 0.4  # of the time, at most
+_QUICK_SHARE, _BENCHMARK_SHARE = 0.5, 0.6  # of the time that is left, at most
 
 
 @click.command()
@@ -39,7 +39,7 @@ _BENCHMARK_SHARE = 0.4  # of the time, at most
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def main(devices: tuple[str, ...], pattern: str, tokens: int, minutes: float, output: Path, as_json: bool) -> None:
-    """Run the GPU benchmarks, then conformance and the diff against `reference`, and write a report.
+    """Run the quick conformance, then the benchmarks, then all conformance and the diff. The report grows as it goes.
 
     Exit status: 0 if all is correct, whatever the speed; 1 if something failed or did not finish; 2 if a device cannot
     run at all.
@@ -54,36 +54,32 @@ def main(devices: tuple[str, ...], pattern: str, tokens: int, minutes: float, ou
         checkout = Checkout(Path(scratch))
         machines = {device: _describe(checkout, device, deadline) for device in devices}
 
-        measured, done = {}, []
+        quick, thorough = dict(checks.quick(devices, pattern)), dict(checks.thorough(devices, pattern))
+        planned = [*quick, *(f"benchmarks {device}" for device in devices), *thorough]
+        record = Record(output, machines, tokens, pattern, planned)
+
+        def run_all(commands: dict[str, list[str]], until: float) -> None:
+            def run(name: str) -> None:
+                record.add(checks.judge(name, checkout.python(until, *commands[name])))
+
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(run, commands))
+
+        run_all(quick, time.monotonic() + _QUICK_SHARE * (deadline - time.monotonic()))
         share = _BENCHMARK_SHARE * (deadline - time.monotonic()) / len(devices)
-        for device in devices:  # one at a time, and before the checks, so that each has the GPU to itself
-            click.echo(f"measuring {device}", err=True)
+        for device in devices:  # one at a time, so that each has the GPU to itself
             ran = checkout.python(time.monotonic() + share, "-m", "benchmarks.gpu.measure", device, str(tokens))
             lines = [json.loads(line) for line in ran.stdout.splitlines() if line.startswith("{") and line[-1] == "}"]
-            measured[device] = {line["name"]: line for line in lines}
+            record.measured[device] = {line["name"]: line for line in lines}
             errors = [f"{line['name']}: {line['error']}" for line in lines if "error" in line]
             summary = f"{len(lines) - len(errors)} measured" if ran.status == 0 else ran.problem
-            done.append(
+            record.add(
                 checks.Check(f"benchmarks {device}", ran.status == 0 and not errors, summary, errors, ran.seconds)
             )
+        run_all(thorough, deadline)
 
-        def run(command: tuple[str, list[str]]) -> checks.Check:
-            check = checks.judge(command[0], checkout.python(deadline, *command[1]))
-            click.echo(f"{check.name}: {check.summary}", err=True)
-            return check
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            done += pool.map(run, checks.commands(devices, pattern))
-
-    table = list(report.rows(measured, tokens))
-    ok = all(check.passed for check in done) and all(row.verdict != "wrong answer" for row in table)
-    record = {"format_version": 1, "ok": ok, "machines": machines, "tokens": tokens, "pattern": pattern}
-    as_text = json.dumps(record | {"checks": list(map(asdict, done)), "speed": list(map(asdict, table))}, indent=1)
-    page = report.markdown(machines, done, table, tokens)
-    (output / "report.json").write_text(as_text, encoding="utf-8")
-    (output / "report.md").write_text(page, encoding="utf-8")
-    click.echo(as_text if as_json else page)
-    sys.exit(0 if ok else 1)
+    click.echo((output / ("report.json" if as_json else "report.md")).read_text(encoding="utf-8"))
+    sys.exit(0 if record.ok else 1)
 
 
 def _describe(checkout: Checkout, device: str, deadline: float) -> str:

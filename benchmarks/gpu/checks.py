@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from benchmarks.gpu.processes import Finished
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
+_QUICK_JOBS = 4  # so that kernels are compiled side by side
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,15 @@ class Check:
     seconds: float
 
 
-def commands(devices: Sequence[str], pattern: str) -> Iterator[tuple[str, list[str]]]:
-    """Each check's name, and its arguments to Python. The longest come first."""
+def quick(devices: Sequence[str], pattern: str) -> Iterator[tuple[str, list[str]]]:
+    """Each check's name, and its arguments to Python."""
+    for device in devices:
+        selection = ["--quick", "-k", pattern or "*", "--jobs", str(_QUICK_JOBS)]
+        yield f"quick conformance {device}", ["-m", "headwise", "conformance", device, *selection, "--json"]
+
+
+def thorough(devices: Sequence[str], pattern: str) -> Iterator[tuple[str, list[str]]]:
+    """The longest come first."""
     for device in devices:
         for dtype in _DTYPES[2:] if device.endswith("tensor-cores") else _DTYPES:
             selection = ["-k", f"{pattern}*/{dtype}"]

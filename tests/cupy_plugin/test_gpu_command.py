@@ -23,10 +23,13 @@ def command(*arguments):
 
 
 def test_a_rehearsal_writes_both_reports(tmp_path):
-    done = command("--device", "torch", "--tokens", 32, "-k", "shapes/linear", "--output", tmp_path, "--json")
+    done = command(
+        "--device", "torch", "--tokens", 32, "-k", "shapes/kernel.linear.small", "--output", tmp_path, "--json"
+    )
     report = json.loads(done.stdout)
     assert [check for check in report["checks"] if not check["passed"]] == []
-    assert (done.returncode, report["ok"], len(report["checks"])) == (0, True, 7)
+    assert (done.returncode, report["ok"], len(report["checks"])) == (0, True, 8)
+    assert [check["name"] for check in report["checks"][:2]] == ["quick conformance torch", "benchmarks torch"]
     assert [row["verdict"] in ("met", "missed") for row in report["speed"]] == [True]
     assert json.loads((tmp_path / "report.json").read_text()) == report
     assert "| conformance torch bfloat16 | yes | 1 passed |" in (tmp_path / "report.md").read_text()
@@ -50,6 +53,15 @@ def test_a_check_that_crashes_or_runs_late_has_not_passed(tmp_path):
     late = judge("", checkout.python(time.monotonic() + 0.2, "-c", "import time; time.sleep(60)"))
     assert (crashed.passed, crashed.summary) == (False, "OSError: an illegal address")
     assert (late.passed, late.summary) == (False, "it did not finish in time")
+
+
+def test_the_report_is_on_disk_before_the_run_ends(tmp_path):
+    from benchmarks.gpu.checks import Check
+    from benchmarks.gpu.record import Record
+
+    Record(tmp_path, {}, 32, "", ["first", "second"]).add(Check("first", True, "3 passed", [], 1.0))
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["ok"], [check["summary"] for check in report["checks"]]) == (False, ["3 passed", "it has not run"])
 
 
 def test_verdicts():

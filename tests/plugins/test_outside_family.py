@@ -111,9 +111,9 @@ def plug(monkeypatch):
 
 @pytest.fixture
 def built(plug, tmp_path):
-    def build_and_load(parts, **options):
+    def build_and_load(parts, block=kit.Block, **options):
         def build(config):
-            blocks = [kit.Block(hw.RMSNorm(8), mixer, hw.RMSNorm(8), mlp) for mixer, mlp in parts()]
+            blocks = [block(hw.RMSNorm(8), mixer, hw.RMSNorm(8), mlp) for mixer, mlp in parts()]
             table = {name: name for name in ("embedding", "layers", "norm", "head")}
             network = kit.Decoder(16, 8, blocks, hw.RMSNorm(8), tied=False)
             return kit.Plan(network, "language model", table, context_length=32)
@@ -181,3 +181,32 @@ def test_rules_follow_their_keys_and_expect_checks_the_kind(tmp_path):
         model.explain(IDS, rules={"layers.0.mlp.activation": ops.Gamma()})
     with pytest.raises(CheckpointError, match="is a LanguageModel, and a TextClassifier was expected"):
         load(tmp_path, expect=TextClassifier)
+
+
+class PassesOn(kit.Block):
+    def wire(self, tape, x, **options):
+        x = tape.apply("attention_residual", ops.AddOp(), x, self.attend(tape, x, **options))
+        return tape.apply("output", ops.AddOp(), x, self.feed_forward(tape, x))
+
+
+class IgnoresLast(PassesOn):
+    def wire(self, tape, x, last=None, **options):
+        return super().wire(tape, x, **options)
+
+
+class NamesItsOptions(PassesOn):
+    def wire(self, tape, x, cache=None, padding_mask=None):
+        return super().wire(tape, x, cache=cache, padding_mask=padding_mask)
+
+
+@pytest.mark.parametrize("block", [PassesOn, IgnoresLast, NamesItsOptions])
+def test_a_block_with_its_own_wiring_need_not_skip_tokens(built, block):
+    def parts():
+        mlp = kit.MLP(8, 6, "silu", gated=True, bias=False)
+        return [(hw.MultiHeadAttention(8, 2, causal=True, seed=0), mlp)]
+
+    model = built(parts, block)
+    new = model.generate(IDS, 20, stop_at_eos=False).token_ids
+    logits = hw.to_numpy(model.logits([IDS + new[:-1]]))[0, len(IDS) - 1 :]
+    assert new == logits.argmax(-1).tolist()
+    assert model.explain_answer(IDS, new[:3], score="logit").score == pytest.approx(logits[:3].max(-1).sum())

@@ -1,5 +1,6 @@
 """Operations that only move, drop or zero elements. Every kind of signal goes back the way that its element came."""
 
+import math
 from collections.abc import Sequence
 
 from headwise._errors import ShapeError
@@ -140,6 +141,8 @@ def last_tokens(tape: Tape, x: Value, count: int | None) -> Value:
 
 def split_heads(tape: Tape, x: Value, heads: int) -> Value:
     """(N, L, H * D) -> (N, H, L, D)."""
+    if len(x.shape) < 3 or math.prod(x.shape[2:]) % heads:
+        raise ShapeError(f"{heads} heads need an input of shape (N, L, {heads} * D), got {x.shape}")
     (batch, length), (rows, tokens) = x.shape[:2], x._stage.axes[:2] or ("", "")
     axes = (rows, "heads", tokens, "width") if rows else ()
     if length == 1:  # moving an axis of one moves nothing

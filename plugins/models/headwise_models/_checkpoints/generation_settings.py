@@ -131,8 +131,8 @@ class GenerationSettings:
         self._values = {key: values[key] for key in (*_ALWAYS, *_SAMPLING, *_REFUSED) if values.get(key) is not None}
         if values.get(_FORCES_BOS) and (stored is None or stored.get("_from_model_config")):
             self._values["forced_bos_token_id"] = values.get("bos_token_id")
-        self._decoder_starts = [values.get("decoder_start_token_id"), config.get("decoder_start_token_id")]
-        self._decoder_starts.append(values.get("bos_token_id"))
+        self._decoder_starts = [values.get("decoder_start_token_id"), values.get("bos_token_id")]
+        self._decoder_starts.append(config.get("decoder_start_token_id"))
         if self._values.get("top_k") in (0, -1):  # either means no limit
             self._values["top_k"] = vocabulary
         eos = self._values.pop("eos_token_id", config.get("eos_token_id"))

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,7 @@ class Saved(Source):
 
     def __init__(self, name: str, *objects: Any, config: Mapping[str, Any] = {}) -> None:
         self._held = TemporaryDirectory(prefix="headwise-")
+        weakref.finalize(self, self._held.cleanup)
         Path(self._held.name, "config.json").write_text(json.dumps(dict(config)), encoding="utf-8")
         for each in objects:
             each.save_pretrained(self._held.name)

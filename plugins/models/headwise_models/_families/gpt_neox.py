@@ -14,9 +14,9 @@ _UNUSED = r".*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"
 class _ParallelBlock(Block):
     """`x + attention(norm(x)) + mlp(norm(x))`."""
 
-    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
-        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), **options)
-        x = last_tokens(tape, x, options.get("last"))
+    def wire(self, tape: Tape, x: Value, *, last: int | None = None, **options: Any) -> Value:
+        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), last, **options)
+        x = last_tokens(tape, x, last)
         changed = self.feed_forward(tape, tape.run("mlp_norm", self.mlp_norm, x))
         return tape.apply("output", AddOp(), tape.apply("branches", AddOp(), changed, mixed), x, role=Role.BLOCK_OUTPUT)
 

@@ -62,9 +62,9 @@ class Block(Part):
         super().__init__()
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
-    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
-        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), **options)
-        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, options.get("last")), mixed)
+    def wire(self, tape: Tape, x: Value, *, last: int | None = None, **options: Any) -> Value:
+        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), last, **options)
+        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, last), mixed)
         changed = self.feed_forward(tape, tape.run("mlp_norm", self.mlp_norm, x))
         return tape.apply("output", AddOp(), x, changed, role=Role.BLOCK_OUTPUT)
 
@@ -84,12 +84,19 @@ class Block(Part):
 class PostNormBlock(Block):
     """`norm(x + attention(x))`, then `norm(x + mlp(x))`."""
 
-    def wire(self, tape: Tape, x: Value, **options: Any) -> Value:
-        mixed = self.attend(tape, x, **options)
-        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, options.get("last")), mixed)
+    def wire(self, tape: Tape, x: Value, *, last: int | None = None, **options: Any) -> Value:
+        mixed = self.attend(tape, x, last, **options)
+        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, last), mixed)
         x = tape.run("attention_norm", self.attention_norm, x)
         x = tape.apply("mlp_residual", AddOp(), x, self.feed_forward(tape, x))
         return tape.run("output", self.mlp_norm, x, role=Role.BLOCK_OUTPUT)
+
+
+def run_block(tape: Tape, index: int, block: Module, x: Value, last: int | None, **options: Any) -> Value:
+    """With `last`, the result has only so many final tokens. A block that names that keyword can skip the others."""
+    shortcut = {"last": last} if last is not None and takes(block, "last") else {}
+    x = tape.block(f"layers.{index}", index, block, x, **shortcut, **options)
+    return x if x.shape[1] == last else last_tokens(tape, x, last)
 
 
 def last_tokens(tape: Tape, x: Value, count: int | None) -> Value:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headwise import Cache, Linear, Module, ModuleList, MultiHeadAttention, Parameter
 from headwise.ops import AddOp, MultiplyOp, Padding, Role, Tape, Value, permute, take
-from headwise_models._networks.blocks import Block, Part, blank, last_tokens
+from headwise_models._networks.blocks import Block, Part, blank, last_tokens, run_block
 from headwise_models._networks.network import Network, lookup, offered, positions_of
 
 
@@ -93,6 +93,7 @@ class CrossBlock(Block):
         memory: Value | None = None,
         memory_padding_mask: Padding | None = None,
         memory_cache: Cache | None = None,
+        last: int | None = None,
         **options: Any,
     ) -> Value:
         """`options` go to the self-attention."""
@@ -100,8 +101,8 @@ class CrossBlock(Block):
         def normed(name: str, x: Value, *, after: bool = False) -> Value:
             return tape.run(name, getattr(self, name), x) if after == self.post_norm else x
 
-        mixed = self.attend(tape, normed("attention_norm", x), **options)
-        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, options.get("last")), mixed)
+        mixed = self.attend(tape, normed("attention_norm", x), last, **options)
+        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, last), mixed)
         x = normed("attention_norm", x, after=True)
         crossing = offered(memory=memory, memory_padding_mask=memory_padding_mask, cache=memory_cache)
         asking = normed("cross_attention_norm", x)
@@ -172,8 +173,8 @@ class EncoderDecoder(Network):
         shared |= offered(relative_bias=self.decoder.bias_by_distance(tape))
         for index in range(self.encoder_depth, len(self.layers)):
             own, crossing = caches[index - self.encoder_depth] if caches else (None, None)
-            options = offered(cache=own, memory_cache=crossing, last=last if index == len(self.layers) - 1 else None)
-            y = tape.block(f"layers.{index}", index, self.layers[index], y, **shared, **options)
+            final, options = last if index == len(self.layers) - 1 else None, offered(cache=own, memory_cache=crossing)
+            y = run_block(tape, index, self.layers[index], y, final, **shared, **options)
         return self.decoder.finish(tape, "decoder", y)
 
     def _encode(self, tape: Tape, x: Value, padding: Padding | None) -> Value:
