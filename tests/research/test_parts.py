@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from classifiers.restated import save_classifier
 from headwise_models import PromptError, load
-from tiny_models import edit_json
+from tiny_models import edit_json, save_tiny
 
 LOOP = "{%% for m in messages %%}[{{ m.role }}] {{ %s }}\n{%% endfor %%}[assistant] "
 
@@ -149,3 +149,20 @@ def test_differences_between_models(model, gpt2):
 def test_a_target_of_several_tokens_points_to_explain_answer(model):
     with pytest.raises(PromptError, match=r"is 5 tokens.*explain_answer"):
         model.explain("Hi", target="Paris")
+
+
+def test_a_difference_of_unlike_scores_warns(model):
+    with pytest.warns(UserWarning, match="'contrast' score and b a 'centered' one"):
+        model.explain("Hi", target=3, contrast=4) - model.explain("Hi", target=3)
+
+
+def test_texts_may_come_as_an_array_and_an_empty_cell_is_named(model):
+    np.testing.assert_array_equal(model.run(np.array(["ab", "c"])).logits, model.run(["ab", "c"]).logits)
+    with pytest.raises(PromptError, match=r"prompts\[1\]: the prompt is nan"):
+        model.run(["ab", float("nan")])
+
+
+def test_the_tokenizer_of_another_model_warns(llama, tmp_path):
+    save_tiny("Llama", tmp_path, tokenizer=False, vocab_size=400)
+    with pytest.warns(UserWarning, match="may be that of another model"):
+        load(tmp_path, tokenizer=llama)

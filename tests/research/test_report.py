@@ -96,3 +96,10 @@ def test_the_page_opens_on_the_mistakes_and_a_word_finds_its_rows(explained, sho
     shown = page.each("article .hw-text")
     assert len(shown) == int(page.each(".hw-pushes small")[0][1:])
     assert all(word in text for text in shown)
+
+
+def test_labels_that_count_from_one_are_refused_and_minus_one_is_no_label(explained):
+    explained(spell=(1, 2))
+    assert "count from 1" in run_command("report", "out.jsonl", "--label-column", "gold").stderr
+    explained("other.jsonl", spell=(-1, 1))
+    assert 0 < report("other.jsonl", "--label-column", "gold")["labelled"] < len(TEXTS)

@@ -81,7 +81,7 @@ def checked(task: Task, vocabulary: Vocabulary) -> list[Pair]:
         if hint is None and (glued := _glued(given[0], *given[2:])):
             hint = f"{place}: {glued!r} has no space before it, so it is taken as the rest of the prompt's last word"
     if hint is not None:
-        warnings.warn(hint, stacklevel=4)
+        warnings.warn(f"{hint}. In a file, quotes keep a cell's leading space", stacklevel=4)
     return pairs
 
 

@@ -26,7 +26,8 @@ class Choices:
     def check_columns(self, first: Row, path: str) -> None:
         for column in self._columns.values():
             if first.fault is None and find_name(list(first.fields), [column]) is None:
-                raise FormatError(f"{path} has no column {column!r} on line {first.line}, only {list(first.fields)}")
+                others = f"besides the prompt, only {list(first.fields)}"
+                raise FormatError(f"{path} has no column {column!r} on line {first.line}; {others}")
 
     def of(self, row: Row) -> dict[str, Any]:
         """An empty cell asks for the default."""

@@ -55,6 +55,8 @@ class ResultsFile(Results):
         self._end: int | None = 0  # of the last whole record; None once the rest has been cut off
         delimiter = DELIMITERS.get(Path(path).suffix.lower())
         self._layout: Layout = JsonLines() if delimiter is None else Spreadsheet(delimiter)
+        if Path(path).suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+            warnings.warn(f"{path} will hold JSON Lines; for a table, name a .csv file", stacklevel=1)
         self._earlier = iter(()) if overwrite else self._read()
 
     def holds(self, row: Row) -> bool:

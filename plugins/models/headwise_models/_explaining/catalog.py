@@ -55,6 +55,8 @@ class Catalog(Observer):
         return output
 
     def named(self, name: str) -> Entry:
+        if name not in self.entries and "*" in name:
+            raise ConfigError(f"an edit takes one stage, not the pattern {name!r:.80}; give a list of edits")
         if name not in self.entries:
             raise self._unknown(name)
         return self.entries[name]

@@ -1,5 +1,6 @@
 """The result of explaining a prediction, and what it shares with that of a whole answer."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
@@ -126,6 +127,9 @@ class Evidence:
         if self.minus is not None or other.minus is not None:
             raise ConfigError("one of these is a difference already; subtract their relevance arrays")
         check_same_tokens(self.tokens, other.tokens)
+        if self.score_kind != other.score_kind:
+            kinds = f"a has a {self.score_kind!r} score and b a {other.score_kind!r} one"
+            warnings.warn(f"{kinds}; give both the same score and contrast", stacklevel=2)
         alike, ours, theirs = self.head_counts == other.head_counts, vars(self.account), vars(other.account)
         return replace(
             self,

@@ -37,6 +37,8 @@ def tokens_of_text(text: str, tokens: Sequence[str], within: Flags, own: Flags, 
         return found[0]
     spans = [] if offsets is None else [f"({offsets[hit].min()}, {offsets[hit].max()})" for hit in found]
     hint = f", or one of the spans {', '.join(spans)}" if spans else ""
+    if len(set(spans)) < len(spans):  # each text of a pair has its own count
+        hint = ", or the segment, 0 or 1"
     raise PromptError(f"{text!r:.200} is in the prompt {len(places)} times; give more of the text around it{hint}")
 
 

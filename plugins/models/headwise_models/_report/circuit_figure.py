@@ -58,6 +58,10 @@ def _plot(axes: Any, circuit: Circuit) -> None:
     if (count := len(circuit.parts)) in circuit.faithfulness:
         axes.plot(count, circuit.faithfulness[count], "o", markersize=9, fillstyle="none", color="black")
     axes.set_xscale("log")
+    sizes = sorted(circuit.faithfulness)
+    apart = [size for size, next_size in zip(sizes, [*sizes[1:], np.inf], strict=True) if next_size > 2 * size]
+    axes.set_xticks(apart, [f"{size:,}" for size in apart])
+    axes.minorticks_off()
     axes.set_xlabel(f"strongest {circuit.scores.of} kept", fontsize=8)
     axes.set_ylabel("faithfulness", fontsize=8)
     axes.tick_params(labelsize=7.5, which="both")

@@ -69,7 +69,8 @@ class Tally:
         pushes.rows += 1
         pushes.toward.update(toward)
         pushes.away.update(away)
-        if label is not None and str(label).strip():
+        unlabelled = ("", "-1") if getattr(e, "target_kind", "") == "label" and "-1" not in _names(e) else ("",)
+        if label is not None and str(label).strip() not in unlabelled:
             self._note(row, e, label)
         return subject, toward, away
 
@@ -84,7 +85,9 @@ class Tally:
             if name is None and self._are_labels:
                 strangers[text] += 1
             read[verdict.row] = name or text, folded(name or text) == folded(verdict.prediction)
-        ours = _some(dict.fromkeys(self._names.values()))
+        ours, given = _some(dict.fromkeys(self._names.values())), {_whole_number(v.cell) for v in self.verdicts}
+        if self._has_all_labels and numbers and 0 not in given and len(self._names) in given:
+            raise ConfigError(f"the label column seems to count from 1, but the model counts {ours} from 0; use names")
         if read and strangers.total() == len(read) and self._has_all_labels:
             raise ConfigError(f"the label column holds {_some(strangers)}, but the model's labels are {ours}")
         notes = []
@@ -109,6 +112,10 @@ class Tally:
             self._ids[1 - e.target_id] = e.rivals[0][0]
         for name in (e.prediction, e.target, *(name for name, _ in e.rivals if self._are_labels)):
             self._names.setdefault(folded(name), name.strip())
+
+
+def _names(e: Any) -> list[str]:
+    return [e.target, *(name for name, _ in e.rivals)]
 
 
 def _whole_number(cell: Any) -> int:

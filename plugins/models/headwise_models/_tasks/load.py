@@ -24,6 +24,7 @@ from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
 from headwise_models._tasks.image_classifier import ImageClassifier
 from headwise_models._tasks.language_model import LanguageModel
 from headwise_models._tasks.masked_model import MaskedLanguageModel
+from headwise_models._tasks.model import TextModel
 from headwise_models._tasks.pooled_plans import classifier_plan, embedder_plan, is_bare, sentence_settings
 from headwise_models._tasks.question_answerer import QuestionAnswerer
 from headwise_models._tasks.text_classifier import TextClassifier
@@ -104,12 +105,21 @@ def load(
         raise CheckpointError(f"cannot load {name}: {error}{note}") from error
     if not isinstance(loaded, expect):
         raise CheckpointError(f"{name} is a {type(loaded).__name__}, and a {expect.__name__} was expected")
+    if tokenizer is not None and isinstance(loaded, TextModel):
+        _check_tokenizer(loaded)
     if source.hub_fault:
         from huggingface_hub import constants
 
         if not constants.HF_HUB_OFFLINE:
             warnings.warn(f"{source.name}: {_cache_only(source)}", stacklevel=2)
     return loaded
+
+
+def _check_tokenizer(model: TextModel) -> None:
+    """Embeddings are often padded a little, and tokenizers get a few tokens added."""
+    if model.tokenizer and abs((size := model.tokenizer._inner.get_vocab_size()) / model.vocab_size - 1) > 0.05:
+        sizes = f"the tokenizer has {size:,} tokens and {model.name} has {model.vocab_size:,}"
+        warnings.warn(f"{sizes}, so it may be that of another model", stacklevel=3)
 
 
 def _build(checkpoint: Checkpoint, backend: Backend, dtype: str, expect: type[Any]) -> Any:

@@ -50,6 +50,8 @@ class Readable:
             options: `chat` and `template_args`, or `pair`, as in `explain`.
         """
         names = self._catalog.matching(read) if read else []
+        if "pairs" in options and "pair" not in options:  # as `explain_batch` spells it
+            options["pair"] = options.pop("pairs")
         feed, fields = self._batch(prompts, None if names else 1, **options)
         rows, length = feed.arrays[0].shape[0], max(x.shape[1] for x in feed.arrays)
         maps = [entry.shape for name in names if (entry := self._catalog.entries[name]).stage.axes == WEIGHT_AXES]

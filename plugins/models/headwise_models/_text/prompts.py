@@ -35,6 +35,8 @@ class Vocabulary:
         host = to_numpy(ids)
         if host.size == 0:
             raise PromptError(f"{name} is empty")
+        if host.dtype.kind == "U":
+            raise PromptError(f"{name} must be token ids, got texts. A pair is given as explain(text, pair=other)")
         if host.dtype.kind not in "iu" or host.ndim != len(axes):
             raise PromptError(
                 f"{name} must be integers of shape ({', '.join(axes)}), got {host.dtype} of shape {host.shape}"
@@ -58,6 +60,8 @@ class Vocabulary:
             if chat:
                 return self._conversation([{"role": "user", "content": prompt}], template_args)
             tokens = self._text(prompt, True)
+        elif prompt is None or isinstance(prompt, float):
+            raise PromptError(f"the prompt is {prompt}, as from an empty cell; it must be a text or token ids")
         elif chat:
             raise PromptError("chat needs a text or a list of messages, not token ids")
         else:
@@ -153,8 +157,8 @@ class Vocabulary:
     def _tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
             raise PromptError(
-                f"{name} is text, but this checkpoint has no tokenizer.json; copy in that of the model it was trained "
-                "from, or give token ids"
+                f"{name} is text, but this checkpoint has no tokenizer.json; load it with the tokenizer= (--tokenizer) "
+                "of the model it was trained from, or give token ids"
             )
         return self.tokenizer
 
@@ -208,7 +212,8 @@ def is_one_prompt(prompts: Any) -> bool:
     if isinstance(prompts, str | Tokens) or not hasattr(prompts, "__len__") or not len(prompts):
         return True
     first = next(iter(prompts))
-    return isinstance(first, Mapping) or getattr(first, "ndim", None) == 0 or not hasattr(first, "__len__")
+    is_number = getattr(first, "ndim", None) == 0 or not hasattr(first, "__len__")
+    return isinstance(first, Mapping) or (is_number and not isinstance(first, str))
 
 
 def left_padded(rows: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
