@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -123,6 +124,16 @@ def test_the_gate_is_accurate_over_the_whole_range():
     extremes = np.resize(np.float32([-3e38, -200, 200, 3e38, np.inf, np.nan]), 96)
     found = COMPILED.gated_activation(extremes, np.ones_like(extremes), "silu")
     np.testing.assert_array_equal(found, np.where(extremes < 0, 0, extremes))
+
+
+@pytest.mark.parametrize("kind", ["gelu", "gelu_tanh"])
+def test_gelu_is_accurate_over_the_whole_range(kind):
+    x = np.linspace(-20, 20, 1 << 16, dtype=np.float32)
+    wide = torch.from_numpy(x).double()
+    share = torch.nn.functional.gelu(wide, approximate="none" if kind == "gelu" else "tanh") / wide
+    assert np.abs(COMPILED.activation_backward(np.ones_like(x), x, kind, True) - share.numpy()).max() < 3e-7
+    extremes = np.resize(np.float32([-3e38, -200, 200, 3e38, np.inf, np.nan]), 96)
+    np.testing.assert_array_equal(COMPILED.activation(extremes, kind), np.where(extremes < 0, 0, extremes))
 
 
 OTHER_PROCESSOR = """

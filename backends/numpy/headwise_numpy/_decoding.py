@@ -35,7 +35,7 @@ class Step(ExitStack):
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
         y, inverse_std = np.empty(x.shape, np.float32), np.empty((1,) * x.ndim, np.float32)
-        loops("norms").rms_norm(x.ravel()[None], weight.ravel(), eps, y.reshape(1, -1), inverse_std.ravel())
+        loops("norms").norm(x.ravel()[None], weight.ravel(), eps, False, y.reshape(1, -1), inverse_std.ravel())
         return y, inverse_std
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
@@ -45,7 +45,7 @@ class Step(ExitStack):
 
     def silu_gate(self, gate: Array, up: Array) -> Array:
         out, gates = np.empty(gate.shape, np.float32), loops("gates")
-        gates.silu_gate(*(array.ravel().reshape(-1, gates.WIDTH) for array in (gate, up, out)))
+        gates.gated(gates.SILU, *(array.ravel().reshape(-1, gates.WIDTH) for array in (gate, up, out)))
         return out
 
     def attention(self, call: AttentionCall) -> Array:

@@ -158,4 +158,7 @@ def _aligned(x: Array) -> Array:
 
 def _packed(x: Array) -> Array:
     """With each head's rows next to one another: rows far apart compete for the same few places in the cache."""
-    return _aligned(x) if x[0, 0].flags.c_contiguous else np.ascontiguousarray(x)
+    if x[0, 0].flags.c_contiguous:
+        return _aligned(x)
+    np.copyto(packed := _buffers.empty(x.shape, x.dtype), x)
+    return packed

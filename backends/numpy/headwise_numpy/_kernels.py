@@ -14,6 +14,7 @@ from headwise_numpy._threads import Workers
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 16  # elements of each array in one job: a handful of such chunks fit in a core's cache
+_COMPILED_GATES = ("silu", "gelu", "gelu_tanh")  # as `_compiled.gates` numbers them
 _THREADED_ROWS = 128  # from here on a product is split among our own threads
 
 
@@ -93,24 +94,24 @@ class Kernels(FusedAttention, _Formulas):
     # Norms and RoPE
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:
-        if not center and bias is None and self._compiles_norm(x, weight):
+        if self._compiles_norm(x, weight):
             y, inverse_std = _buffers.empty(x.shape, np.float32), np.empty((*x.shape[:-1], 1), np.float32)
-            loops("norms").rms_norm(_rows(x), weight, eps, _rows(y), inverse_std.ravel())
-            return y, inverse_std
-        if center:
-            x = x - x.mean(axis=-1, keepdims=True)
-        inverse_std = (np.vecdot(x, x)[..., None] / x.shape[-1] + eps) ** -0.5
-        y = np.multiply(x, inverse_std, out=_buffers.empty_like(x))
-        y *= weight
+            loops("norms").norm(_rows(x), weight, eps, center, _rows(y), inverse_std.ravel())
+        else:
+            if center:
+                x = x - x.mean(axis=-1, keepdims=True)
+            inverse_std = (np.vecdot(x, x)[..., None] / x.shape[-1] + eps) ** -0.5
+            y = np.multiply(x, inverse_std, out=_buffers.empty_like(x))
+            y *= weight
         if bias is not None:
             y += bias
         return y, inverse_std
 
     def norm_modified_backward(self, grad: Array, weight: Array, inverse_std: Array, center: bool) -> Array:
         by_row = inverse_std.shape[:-1] == grad.shape[:-1]
-        if not center and by_row and self._compiles_norm(grad, weight) and _float32_rows(inverse_std.ravel()):
+        if by_row and self._compiles_norm(grad, weight) and _float32_rows(inverse_std.ravel()):
             d_x = _buffers.empty(grad.shape, np.float32)
-            loops("norms").rms_norm_modified_backward(_rows(grad), weight, inverse_std.ravel(), _rows(d_x))
+            loops("norms").modified_backward(_rows(grad), weight, inverse_std.ravel(), center, _rows(d_x))
             return d_x
         d_x = np.multiply(grad, weight, out=_buffers.empty_like(grad))
         if center:
@@ -136,36 +137,47 @@ class Kernels(FusedAttention, _Formulas):
     # Activations
 
     def activation(self, x: Array, kind: str) -> Array:
+        if self._compiles_gate(kind, x):
+            return self._gate("scaled", kind, 1, x, x)[0]
         return self._in_chunks(lambda x, out: np.copyto(out, _FORMULAS.activation(x, kind)), 1, x)[0]
 
     def activation_backward(self, grad: Array, x: Array, kind: str, modified: bool) -> Array:
+        if modified and self._compiles_gate(kind, grad, x):
+            return self._gate("scaled", kind, 1, grad, x)[0]
+
         def kernel(grad: Array, x: Array, out: Array) -> None:
             out[...] = _FORMULAS.activation_backward(grad, x, kind, modified)
 
         return self._in_chunks(kernel, 1, grad, x)[0]
 
     def gated_activation(self, gate: Array, up: Array, kind: str) -> Array:
-        if kind != "silu":
-            return super().gated_activation(gate, up, kind)
-        return self._gate("silu_gate", 1, gate, up)[0]
+        if self._compiles_gate(kind, gate, up):
+            return self._gate("gated", kind, 1, gate, up)[0]
+        if kind == "silu":
+            return self._in_chunks(_elementwise.silu_gate, 1, gate, up)[0]
+        return super().gated_activation(gate, up, kind)
 
     def gated_activation_backward(
         self, grad: Array, gate: Array, up: Array, kind: str, modified: bool
     ) -> tuple[Array, Array]:
-        if kind != "silu" or not modified:
-            return super().gated_activation_backward(grad, gate, up, kind, modified)
-        d_gate, d_up = self._gate("silu_gate_modified_backward", 2, grad, gate, up)
+        if modified and self._compiles_gate(kind, grad, gate, up):
+            d_gate, d_up = self._gate("gated_modified_backward", kind, 2, grad, gate, up)
+        elif modified and kind == "silu":
+            d_gate, d_up = self._in_chunks(_elementwise.silu_gate_modified_backward, 2, grad, gate, up)
+        else:
+            d_gate, d_up = super().gated_activation_backward(grad, gate, up, kind, modified)
         return d_gate, d_up
 
-    def _gate(self, name: str, count: int, *inputs: Array) -> list[Array]:
-        """`_in_chunks` for a kernel that also has a compiled form."""
-        size = inputs[0].size
-        if size < self._least_compiled_gate or size % MOST_LANES or not _float32_rows(*inputs):
-            return self._in_chunks(getattr(_elementwise, name), count, *inputs)
+    def _compiles_gate(self, kind: str, *inputs: Array) -> bool:
+        large = inputs[0].size >= max(self._least_compiled_gate, 1) and not inputs[0].size % MOST_LANES
+        return large and kind in _COMPILED_GATES and _float32_rows(*inputs)
+
+    def _gate(self, name: str, kind: str, count: int, *inputs: Array) -> list[Array]:
         gates = loops("gates")
 
         def kernel(*pieces: Array) -> None:
-            getattr(gates, name)(*(np.ascontiguousarray(piece).reshape(-1, gates.WIDTH) for piece in pieces))
+            rows = (np.ascontiguousarray(piece).reshape(-1, gates.WIDTH) for piece in pieces)
+            getattr(gates, name)(_COMPILED_GATES.index(kind), *rows)
 
         return self._in_chunks(kernel, count, *inputs)
 
