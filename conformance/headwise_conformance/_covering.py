@@ -29,7 +29,8 @@ def each_pair(table: Table, seed: int, limit: float) -> list[Values]:
         row = None if any(part.items() <= row.items() for row in rows) else cheapest(table, part)
         rows += [row] if row and table.cost(row) <= limit else []  # unfilled, so that its other options are off
     missing = [part for part in table.singles() if not any(part.items() <= row.items() for row in rows)]
-    return rows + [draw.filled(part, row) for part in missing if (row := cheapest(table, part))]
+    rows += [draw.filled(part, row) for part in missing if (row := cheapest(table, part))]
+    return rows + list(filter(table.allows, (table.plainest | part for part in table.in_corners())))
 
 
 def cheapest(table: Table, part: Values) -> Values | None:

@@ -58,6 +58,8 @@ def covering(seed: int = 0) -> Iterator[Case]:
             drawn = each_value(table, seed + index, calls_limit) if table.draws_calls or seed else []
             for row in _moved(table, [*typical, *drawn], seed):
                 yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
+            for row in filter(None, map(table.read, table.held if check != "calls/threads" else ())):
+                yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
 
 
 def further(seed: int, endless: bool) -> Iterator[list[Case]]:

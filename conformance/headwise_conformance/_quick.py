@@ -26,6 +26,7 @@ _ROWS = {
         "queries.1+keys.8200+width.64+window.4096",
         "queries.1+keys.8200+width.64*",
         "queries.2+keys.32769",
+        "batch.2+queries.1+keys.4097+width.64+pads.left",
         "queries.1025+width.32",
     ],
     "attention_options": [
@@ -48,12 +49,14 @@ _ROWS = {
         "batch.2+heads.32+tokens.1+width.128+value_width.same",
         "heads.64+tokens.16+width.160+value_width.48+layout.split",
         "heads.1+tokens.1025",
+        "heads.1+tokens.257+width.128+value_width.same",
     ],
     "linear": [
         "batch.2+tokens.203+inputs.576+outputs.480+bias.yes*",
         "tokens.1+outputs.129280+bias.yes",
         "tokens.7+inputs.28672+outputs.65+layout.transposed",
         "batch.17+tokens.4097+inputs.3",
+        "tokens.4+inputs.2048+outputs.2048+bias.yes",
     ],
     "norm": [
         "tokens.7+width.4096*",
@@ -67,10 +70,12 @@ _ROWS = {
         "batch.2+heads.64+tokens.16+width.128+turned.half+pairs.interleaved",
         "tokens.7+width.256+turned.quarter+gain.1.35",
         "heads.1+tokens.8193",
+        "batch.2+tokens.513+width.64+angles.per_sample",
     ],
     "activation": [
         *(f"tokens.2+width.28672+kind.{kind}+gated.yes" for kind in TABLES["activation"].dimensions["kind"]),
         "tokens.129+width.3072+kind.gelu_tanh+values.large",
+        "tokens.7+width.14336+gated.yes+layout.fused",
         "tokens.129+width.3072+gated.yes+layout.fused*",
     ],
     "arrays": ["tokens.65+start.32768"],
@@ -85,6 +90,8 @@ _ROWS = {
 }
 
 _WRITTEN = """
+calls/in_place/kernel.linear/inputs.1024+outputs.1024/float32
+calls/varied/kernel.norm/tokens.256+width.4096/float32
 extremes/activation.silu/range/float32
 cache/arrays/write_rows/float32
 shapes/arrays/masks_and_indices/float32

@@ -77,6 +77,7 @@ class Attention(Table):
         "kv_heads.2+group.2+queries.1+keys.128+width.128",
     )
     fast_paths: Sequence[Values] = [{"width": width, "queries": count} for width in (64, 128) for count in (1, 64)]
+    corners: Sequence[Values] = [{"batch": 2, "queries": 1, "keys": 4097, "width": width} for width in (64, 128)]
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:

@@ -61,7 +61,7 @@ class AttentionOptions(Attention):
         "group.2+queries.33+width.64+relative_bias.yes",
         "group.2+queries.33+width.64+dropout.0.1",
     )
-    fast_paths = ()  # `required` has each option on them
+    fast_paths = corners = ()  # `required` has each option on them
     has_plain_rule = False
 
     def cost(self, row: Values) -> float:

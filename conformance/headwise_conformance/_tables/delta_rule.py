@@ -36,6 +36,7 @@ class DeltaRule(Table):
         "tokens.1+width.128+value_width.same",
     )
     fast_paths = [{"width": 128, "value_width": "same", "tokens": 1}, {"width": 64, "tokens": 65}]
+    corners = [{"width": 128, "value_width": "same", "tokens": 257, "heads": 1}]
     wide_signals = True
 
     def cost(self, row: Values) -> float:

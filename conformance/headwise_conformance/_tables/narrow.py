@@ -45,6 +45,7 @@ class NarrowLinear(Linear):
     options = ("bias", "stored", "memory", "values", "layout")
     dtypes = ("float32",)
     limit, draws_calls = 60.0, False
+    corners = held = ()
     typical = ("tokens.1+inputs.576+outputs.512+memory.mapped", "tokens.7+inputs.576+outputs.65+stored.float16")
 
     def required(self) -> Iterator[Values]:

@@ -34,6 +34,9 @@ class Table(ABC):
     flexible: those that are moved to make a pair of other values valid or affordable.
     typical: a prompt's call and a step's in a small model, as they are spelled. Sequences of calls always have these.
     fast_paths: sizes for which backends write special code. Each meets every value of every option.
+    corners: sizes that are large in two dimensions at once, as a real model's are. Each comes plain, and with each
+        option alone, whatever it costs.
+    held: rows, as they are spelled, whose arrays are large enough for a backend to cache or to reuse.
     has_plain_rule: whether the kernels of relevance in gradient form give true gradients.
     wide_signals: whether gradients come in float32 or better.
     """
@@ -51,6 +54,8 @@ class Table(ABC):
     flexible: Sequence[str] = ()
     typical: Sequence[str]
     fast_paths: Sequence[Values] = ()
+    corners: Sequence[Values] = ()
+    held: Sequence[str] = ()
     has_plain_rule = False
     wide_signals = False
 
@@ -99,6 +104,14 @@ class Table(ABC):
     def on_fast_paths(self) -> Iterator[Values]:
         for path, name in product(self.fast_paths, self.options):
             yield from (path | {name: value} for value in self.dimensions[name])
+
+    def in_corners(self) -> Iterator[Values]:
+        """An option's other values take turns among the corners."""
+        for turn, corner in enumerate(self.corners):
+            yield corner
+            for name in (name for name in self.options if name not in corner):
+                others = self.dimensions[name][1:]
+                yield corner | {name: others[turn % len(others)]}
 
     def required(self) -> Iterable[Values]:
         """Sets of more than two values that must meet, whatever they cost."""

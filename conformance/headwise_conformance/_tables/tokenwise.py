@@ -44,6 +44,8 @@ class Linear(Table):
         "tokens.1+inputs.576+outputs.512",
     )
     fast_paths = [{side: 4096, other: 64, "tokens": count} for side, other in _SIDES for count in (1, 64)]
+    corners: Sequence[Values] = [{"inputs": 2048, "outputs": 2048, "tokens": count} for count in (4, 1, 129)]
+    held: Sequence[str] = ("tokens.2+inputs.1024+outputs.1024",)
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
@@ -97,6 +99,8 @@ class Norm(Table):
         "tokens.1+width.4096",
     )
     fast_paths = [{"width": 4096, "tokens": 1}, {"width": 4096, "tokens": 16}, {"width": 128, "tokens": 64}]
+    corners = [{"width": 4096, "tokens": 129}]
+    held = ("tokens.256+width.4096",)
 
     def cost(self, row: Values) -> float:
         return float(2 + _count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
@@ -149,6 +153,8 @@ class Rope(Table):
         "heads.32+tokens.1+width.128",
     )
     fast_paths = [{"width": width, "tokens": count} for width in (64, 128) for count in (1, 64)]
+    corners = [{"batch": 2, "tokens": 513, "width": width} for width in (64, 128)]
+    held = ("heads.16+tokens.512+width.128",)
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
@@ -201,6 +207,8 @@ class Activation(Table):
         "tokens.1+width.14336+gated.yes",
     )
     fast_paths = [{"width": 14336, "tokens": 1}, {"width": 1536, "tokens": 16}]
+    corners = [{"width": width, "tokens": 7, "gated": gated} for gated in ("yes", "no") for width in (14336, 28672)]
+    held = ("tokens.128+width.8192+gated.yes",)
 
     def cost(self, row: Values) -> float:
         each = (1.2e-3 if row["kind"] == "gelu" else 1.4e-4) * (2 if row["gated"] == "yes" else 1)
