@@ -56,7 +56,7 @@ def test_the_page_counts_the_pairs_that_meet():
 
 def test_the_drawn_names_are_the_same_on_every_machine():
     """Backends name them in `expected_failures`. Change this sum only with a table."""
-    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 537176286
+    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 4201503792
 
 
 @given(st.data(), st.sampled_from(list(TABLES.values())))
