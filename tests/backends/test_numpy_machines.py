@@ -157,5 +157,5 @@ def test_a_wrong_array_never_reaches_machine_code():
     gates = _loops.loops("gates")
     good = np.zeros((2, gates.WIDTH), np.float32)
     for bad in (good.astype(float), good[0], good[::-1], np.broadcast_to(good, good.shape), None):
-        with pytest.raises(TypeError, match="argument 2"):
+        with pytest.raises(TypeError, match="argument 3"):
             gates.gated(gates.SILU, good, good, bad)
