@@ -7,8 +7,9 @@ result dtype of every ufunc, the current device, and what it refuses. It stands 
 import inspect
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache, wraps
+from threading import get_ident
 from types import SimpleNamespace
 
 import cupy
@@ -35,7 +36,7 @@ class Machine:
         self.shim, self.warp, self.gpus, self.current, self.capability = shim, 32, 2, 0, "90"
         self.edit, self.most_bytes = str, math.inf
         self.launches, self.downloads = Counter(), 0
-        self.bounds, self.stack = [], []
+        self.bounds, self.launching, self.stack = defaultdict(list), {}, []  # the first two are by thread
 
 
 machine = None
@@ -82,7 +83,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def data(self):
         """Whoever asks for the address is about to give it to a kernel, which may then touch this array."""
-        machine.bounds.append(np.lib.array_utils.byte_bounds(_unwrap(self)))
+        machine.bounds[get_ident()].append(np.lib.array_utils.byte_bounds(_unwrap(self)))
         return SimpleNamespace(ptr=self.host.ctypes.data)
 
     def get(self):
@@ -228,9 +229,9 @@ class RawModule:
             assert 0 < grid[0] * block[0] < 1 << 32
             machine.launches[name] += 1
             if args[0] == 0:  # later slices of a launch have the same arrays
-                self._bounds, machine.bounds = machine.bounds, []
+                machine.launching[get_ident()] = machine.bounds.pop(get_ident(), [])
             kernel = machine.shim.kernel(machine.edit(self._code), name)
-            machine.shim.launch(kernel, grid[0], block[0], machine.warp, args, self._bounds)
+            machine.shim.launch(kernel, grid[0], block[0], machine.warp, args, machine.launching[get_ident()])
 
         return launch
 

@@ -77,9 +77,8 @@ def test_group(machine, group, warp):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_tensor_cores(machine, dtype):
     patterns = ("attention", "masks/", "extremes/") if EVERY_CASE else FOR_TENSOR_CORES
-    passes(
-        "cupy:tensor-cores",
-        [case for case in conformance.cases(patterns, max_size=MOST_SIZE, exclude=DRAWN) if case.dtype == dtype],
-    )
+    cases = conformance.cases(patterns, max_size=MOST_SIZE, exclude=DRAWN)
+    cases += conformance.cases("sizes/kernel.attention/", max_size=MOST_SIZE, quick=True)
+    passes("cupy:tensor-cores", [case for case in cases if case.dtype == dtype])
     assert machine.launches["mma_forward"] > 20
     assert machine.launches["mma_backward"] > 20

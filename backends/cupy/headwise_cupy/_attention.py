@@ -32,7 +32,7 @@ class FusedAttention(Gpu):
             self._decode(call, out)
             return out, None
         saved = self._empty((*call.q.shape[:3], 2), real) if keep else None
-        options = call.softcap is not None or call.sinks is not None
+        options = any(each is not None for each in (call.softcap, call.sinks, call.visibility.last_key))
         program = self._mma_program("mma_forward", call) or Program("attention_forward", real, options=options)
         self._launch(program, program.file, _blocks(program, out), _call_struct(call), out, saved)
         return out, saved
@@ -65,7 +65,8 @@ class FusedAttention(Gpu):
         program = self._mma_program("mma_backward", call)
         # Tensor cores take the signal in the operands' dtype. A float32 signal fits bfloat16's range, not float16's.
         if program is None or (call.q.dtype != BFLOAT16 and (epsilon or incoming.dtype != call.q.dtype)):
-            program = Program("attention_backward", real, options=call.softcap is not None)
+            options = call.softcap is not None or call.visibility.last_key is not None
+            program = Program("attention_backward", real, options=options)
         signal = self._empty(out.shape, program.narrow or (real if epsilon else incoming.dtype))
         statistics = self._empty((*out.shape[:3], 4), real)
         blocks = blocks_for(rows_of(out), THREADS // 32)

@@ -16,7 +16,7 @@ class Program(NamedTuple):
     real: the dtype of its arithmetic. A float32 program also reads and writes both 16-bit dtypes.
     target: for a reverse kernel of attention, the operand whose signal it computes.
     narrow, width: for tensor cores, the operands' dtype and the widest head.
-    options: for attention's tiles, whether it takes a soft cap and sinks. Other calls pay no registers for them.
+    options: for attention's tiles, whether it takes a soft cap, sinks and last keys. Other calls pay no registers.
     """
 
     file: str

@@ -19,6 +19,11 @@ struct Call {
 
     DEVICE int query_count() const { return q.shape[2]; }
     DEVICE int key_count() const { return k.shape[2]; }
+#ifdef OPTIONS  // without them, the tiles have no register to spare
+    DEVICE bool has_last_key() const { return OPTIONS && last_key.data; }
+#else
+    DEVICE bool has_last_key() const { return last_key.data; }
+#endif
     DEVICE int group() const { return int(q.shape[1]) / int(k.shape[1]); }
 
     // The keys that the band shows to any of `count` queries from `first`, and the other way round.
@@ -31,7 +36,7 @@ struct Call {
 
     // Whether a whole tile is visible and has no bias.
     DEVICE bool is_plain(int query, int queries, int key, int keys) const {
-        return !bias.data && !mask.data && !key_mask.data && !first_key.data && !last_key.data &&
+        return !bias.data && !mask.data && !key_mask.data && !first_key.data && !has_last_key() &&
                query + queries <= query_count() && key + keys <= key_count() &&
                key - (query + queries - 1) >= lowest && key + keys - 1 - query <= highest;
     }
@@ -40,7 +45,7 @@ struct Call {
         if (query >= query_count() || key >= key_count() || key - query < lowest || key - query > highest) return false;
         if (key_mask.data && !key_mask.as<bool>()[key_mask.at(0, 0, n, key)]) return false;
         if (first_key.data && key < first_key.as<Index>()[first_key.at(0, 0, n, query)]) return false;
-        if (last_key.data && key > last_key.as<Index>()[last_key.at(0, 0, n, query)]) return false;
+        if (has_last_key() && key > last_key.as<Index>()[last_key.at(0, 0, n, query)]) return false;
         return !mask.data || mask.as<bool>()[mask.at(n, head, query, key)];
     }
 
