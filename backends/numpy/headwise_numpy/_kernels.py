@@ -33,7 +33,7 @@ _FORMULAS = _Formulas()
 class Kernels(FusedAttention, _Formulas):
     """Works in place, in pieces that fit the cache, and spreads the pieces over threads."""
 
-    _least_compiled_gate, _least_compiled_tokens, _least_compiled_weights = 1 << 19, 384, 1 << 18
+    _least_compiled_gate, _least_compiled_tokens, _least_compiled_weights = 1 << 19, 384, 1 << 17
 
     def __init__(self) -> None:
         self._workers = Workers()
