@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import headwise as hw
 import headwise_conformance
-from headwise.backend import AttentionCall, Visibility
+from headwise.backend import AttentionCall, DeltaRuleCall, Visibility
 from headwise_numpy import _buffers
 from headwise_numpy._backend import NumpyBackend
 from support import relative_error
@@ -27,7 +27,7 @@ class AlwaysCompiled(NumpyBackend):
 
     dtypes = ("float32",)
     _least_fused_scores = _least_fused_queries = _least_compiled_gate = _least_compiled_tokens = 0
-    _least_compiled_weights = 0
+    _least_compiled_weights = _least_fused_updates = _least_fused_tokens = 0
 
 
 COMPILED, REFERENCE = AlwaysCompiled(), hw.get_backend("reference")
@@ -96,6 +96,43 @@ def test_attention_equals_the_formula(sizes, causal, window, padded, threads, ah
     with threadpool_limits(threads):
         for found, expected in zip(passes(COMPILED, np.float32), passes(REFERENCE, np.float64), strict=True):
             assert np.abs(found - expected).max() < 2e-5 * max(np.abs(expected).max(), 1)
+
+
+def delta_operands(rng, batch, heads, length, key_width, width):
+    q, k = rng.standard_normal((2, batch, length, heads, key_width), np.float32).swapaxes(2, 3)
+    v, state = (rng.standard_normal((batch, heads, width, n), np.float32).mT for n in (length, key_width))
+    log_alpha, beta = rng.random((2, batch, heads, length), np.float32)
+    return [q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, -0.1 * log_alpha, beta, state]
+
+
+def delta_passes(backend, dtype, operands, grads, decay_first=True):
+    call = DeltaRuleCall(*(x.astype(dtype, copy=False) for x in operands), 0.3, decay_first)
+    *results, saved = backend.delta_rule(call, True)
+    grads = [grad.astype(dtype) for grad in grads]
+    signals = (backend.delta_rule_backward(*grads, call, saved, held) for held in (False, True))
+    return [*results, *(x for each in signals for x in each if x is not None)]
+
+
+@settings(deadline=None, derandomize=True, max_examples=40)
+@given(sizes=st.tuples(*[st.integers(1, most) for most in (2, 2, 600, 70, 40)]), decay_first=st.booleans())
+def test_the_delta_rule_equals_the_token_loop(sizes, decay_first):
+    rng = np.random.default_rng(sizes)
+    operands = delta_operands(rng, *sizes)
+    operands[3][rng.random(operands[3].shape) < 0.01] = -np.inf
+    grads = [rng.standard_normal(operands[i].shape, np.float32) for i in (2, 5)]
+    found = delta_passes(COMPILED, np.float32, operands, grads, decay_first)
+    for ours, expected in zip(found, delta_passes(REFERENCE, np.float64, operands, grads, decay_first), strict=True):
+        assert np.abs(ours - expected).max() < 1e-5 * max(np.abs(expected).max(), 1)
+    assert not found[5][operands[3] == -np.inf].any()
+
+
+def test_a_delta_rule_of_real_size_is_compiled_and_equals_the_chunks(rng):
+    backend, operands = hw.get_backend("numpy"), delta_operands(rng, 1, 3, 2000, 128, 128)
+    assert backend._fuses_delta(DeltaRuleCall(*operands))
+    grads = [rng.standard_normal(operands[i].shape, np.float32) for i in (2, 5)]
+    found, expected = (delta_passes(backend, dtype, operands, grads) for dtype in (np.float32, np.float64))
+    for ours, chunked in zip(found, expected, strict=True):
+        assert relative_error(ours, chunked) < 1e-5
 
 
 @settings(deadline=None, derandomize=True, max_examples=60)

@@ -1,4 +1,4 @@
-"""The kernels of the NumPy backend, apart from attention."""
+"""The kernels of the NumPy backend, apart from attention and the delta rule."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -8,6 +8,7 @@ import numpy as np
 from headwise.backend import Array, NarrowWeight, ReferenceBackend
 from headwise_numpy import _buffers, _elementwise
 from headwise_numpy._fused_attention import FusedAttention
+from headwise_numpy._fused_delta import FusedDeltaRule
 from headwise_numpy._loops import MOST_LANES, loops
 from headwise_numpy._products import Matrix, product
 from headwise_numpy._threads import Workers
@@ -30,7 +31,7 @@ class _Formulas(ReferenceBackend):
 _FORMULAS = _Formulas()
 
 
-class Kernels(FusedAttention, _Formulas):
+class Kernels(FusedAttention, FusedDeltaRule, _Formulas):
     """Works in place, in pieces that fit the cache, and spreads the pieces over threads."""
 
     _least_compiled_gate, _least_compiled_tokens, _least_compiled_weights = 1 << 19, 384, 1 << 17

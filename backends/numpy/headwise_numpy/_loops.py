@@ -30,6 +30,7 @@ _SOURCES = Path(__file__).with_name("_compiled")
 _LIBRARIES = {
     "layers": ("linear", "norms", "gates", "rope"),
     "attention": ("attention",),
+    "delta": ("delta",),
     "decoding": ("team", "token", "program"),
 }
 _NUMBERS = {"int64": ctypes.c_int64, "bool": ctypes.c_bool, "float32": ctypes.c_float, "float64": ctypes.c_double}

@@ -48,11 +48,16 @@ def compiled(*arguments: Any, **options: Any) -> Callable[[Callable[..., None]],
 
 
 def helper(function: _F) -> _F:
-    """A function that only compiled code calls."""
-    return cast(_F, extending.register_jitable(**_OPTIONS)(function))
+    """A function that only compiled code calls. It makes no array, so it is spared counting references to them."""
+    return cast(_F, extending.register_jitable(**_OPTIONS, _nrt=False)(function))
 
 
-@helper
+def maker(function: _F) -> _F:
+    """A helper that makes or returns arrays."""
+    return cast(_F, extending.register_jitable(**_OPTIONS, _nrt=True)(function))
+
+
+@maker
 def scratch(rows: int, width: int) -> Array:
     """Zeros with `width` rounded up to whole vectors. Every array that a loop makes starts on a cache line."""
     return np.zeros((rows, width + -width % LANES), np.float32)
