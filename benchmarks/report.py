@@ -11,6 +11,7 @@ from benchmarks.rows import DEVICES, Row
 
 HEADING = "| work | against | numpy | torch | target | met |\n|---|---|---|---|---|---|"
 _COLOURS = {"numpy": "#0072b2", "torch": "#e69f00"}
+_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50)
 
 
 def machine() -> str:
@@ -42,7 +43,7 @@ def plot(races: Sequence[Row], path: Path) -> None:
     """The speed ratios, each with its target."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.2 + 0.45 * len(races)), layout="constrained")
+    figure = Figure(figsize=(10, 1.2 + 0.4 * len(races)), layout="constrained")
     axes = figure.subplots()
     for shift, device in zip((-0.2, 0.2), DEVICES, strict=True):
         places = [index + shift for index in range(len(races))]
@@ -52,8 +53,8 @@ def plot(races: Sequence[Row], path: Path) -> None:
     goals = [max(row.targets.values()) for row in races]
     axes.scatter(goals, range(len(races)), marker="|", s=420, color="black", linewidths=1, label="target", zorder=3)
     axes.set_xscale("log")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
+    axes.set_xticks(_TICKS, [f"{tick:g}" for tick in _TICKS])
     axes.set_yticks(range(len(races)), [row.work for row in races])
-    axes.set(xlabel="times as fast as the peer", xlim=(0.4, 80), ylim=(len(races) - 0.5, -0.5))
+    axes.set(xlabel="times as fast as the peer", xlim=(0.08, 80), ylim=(len(races) - 0.5, -0.5))
     axes.legend(loc="upper right", markerscale=0.5)
     figure.savefig(path, dpi=110)
