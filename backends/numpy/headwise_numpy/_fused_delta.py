@@ -65,7 +65,7 @@ def _sequences(call: DeltaRuleCall) -> list[Array]:
 
 
 def _turned(state: Array) -> Array:
-    """(N, H, Dv, Dk), with zeros up to a whole number of vectors, and some more so that a column spreads over the cache."""
+    """(N, H, Dv, Dk), with zeros up to whole vectors, and some more so that a column spreads over the cache."""
     batch, heads, key_width, width = state.shape
     shape = (batch, heads, width, key_width + -key_width % MOST_LANES + MOST_LANES)
     turned = _buffers.aligned_zeros(math.prod(shape)).reshape(shape)
