@@ -34,7 +34,7 @@ def line(row: Row) -> str:
     goals = [f"{goal:g}{row.unit}" + ("" if key == "best" else f" on {key}") for key, goal in row.targets.items()]
     if len(goals) > 1 and len(set(row.targets.values())) == 1:
         goals = [goals[0].replace(f"on {DEVICES[0]}", "on each")]
-    target = f"{'at most ' * row.at_most}{', '.join(goals)}"
+    target = f"{'at most ' * (row.at_most and bool(goals))}{', '.join(goals)}"
     met = ("yes" if row.met else "**no**") if row.targets else ""
     return f"| {' | '.join([row.work, row.peer, *cells, target, met])} |"
 
