@@ -68,6 +68,16 @@ def test_steps_equal_one_pass(device, options):
     assert device != "counting" or backend.replayed >= STEPS // 3
 
 
+@pytest.mark.parametrize("threads", [2, 7, 40])  # they divide the rows, leave some over, or outnumber those of `out`
+def test_torch_shares_a_large_weight_among_its_threads(threads, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    layer = attention("torch", head_dim=1000, bias=True)
+    x, found = stepped(layer)
+    assert relative_error(found, layer(x)) < 1e-5
+
+
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"])
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("device", ["numpy", "torch"])

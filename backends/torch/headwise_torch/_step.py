@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from headwise.backend import Array, KernelByKernel, Past
 
+_LEAST_SHARED = 1 << 16  # weights: fewer do not repay the extra calls
+
 
 class FewCalls(KernelByKernel):
     """For float32 on the CPU."""
@@ -18,7 +20,21 @@ class FewCalls(KernelByKernel):
             result = super().__call__(inputs, pasts)
         return result.clone()
 
-    linear, add, reshape = staticmethod(functional.linear), staticmethod(torch.add), staticmethod(torch.reshape)  # type: ignore[assignment]
+    add, reshape = staticmethod(torch.add), staticmethod(torch.reshape)  # type: ignore[assignment]
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """As a batch of products, one for each thread: on AMD's processors, MKL gives a single one only one core."""
+        (rows, width), parts = weight.shape, torch.get_num_threads()
+        if parts == 1 or weight.numel() < _LEAST_SHARED or x.numel() != width or not weight.is_contiguous():
+            return functional.linear(x, weight, bias)
+        shared = rows - rows % parts
+        y = torch.bmm(
+            weight[:shared].view(parts, rows // parts, width), x.reshape(1, 1, width).mT.expand(parts, width, 1)
+        )
+        if shared < rows:
+            y = torch.cat([y.view(-1), weight[shared:] @ x.reshape(-1)])
+        y = y.view(*x.shape[:-1], rows)
+        return y if bias is None else y.add_(bias)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool) -> Tensor:
         if center:
