@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from itertools import starmap
+from operator import mul
 from typing import NamedTuple
 
 Vector = list[float]
@@ -20,7 +22,7 @@ def stabilized(z: float, epsilon: float) -> float:
 
 
 def dot(a: Vector, b: Vector) -> float:
-    return math.fsum(x * y for x, y in zip(a, b, strict=True))
+    return math.fsum(starmap(mul, zip(a, b, strict=True)))
 
 
 def zeros(rows: int, columns: int) -> Matrix:
@@ -79,8 +81,8 @@ def linear_relevance(x: Matrix, weight: Matrix, bias: Vector | None, relevance: 
     z, result = linear(x, weight, bias if rule.with_bias else None), zeros(len(x), len(x[0]))
     for t in range(len(x)):
         for o in range(len(weight)):
-            for i in range(len(x[0])):
-                result[t][i] += x[t][i] * weight[o][i] * relevance[t][o] / stabilized(z[t][o], rule.epsilon)
+            share = relevance[t][o] / stabilized(z[t][o], rule.epsilon)
+            result[t] = [r + each * w * share for r, each, w in zip(result[t], x[t], weight[o], strict=True)]
     return result
 
 
