@@ -25,6 +25,7 @@ def passed(folder, *arguments):
         (f"reference {WRITTEN}", 1700),
         (f"torch {WRITTEN}", 3000),
         ("torch --quick -k sizes/kernel -k calls/", 100),
+        ("torch -k sizes/kernel.attention/*float16 --max-size 128", 50),
         (f"example {WRITTEN} -k /float32", 850),
         ("example --quick -k sizes/kernel -k calls/ --max-size 1024", 50),
     ],

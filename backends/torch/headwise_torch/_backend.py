@@ -176,7 +176,7 @@ class TorchBackend(TiledBackend):
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
-        if saved is not None and grad.dtype == out.dtype:
+        if saved is not None and (grad.dtype == out.dtype or _sdpa.runs_widened(call)):
             return _sdpa.backward(self, grad, call, saved)
         return super().attention_backward(grad, call, out, saved, want_bias)
 

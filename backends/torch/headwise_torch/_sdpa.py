@@ -6,6 +6,7 @@ on every device. A call that needs a mask is cut into bands of queries, so that 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ class _Graph(NamedTuple):
 
 
 class Saved(NamedTuple):
-    graph: _Graph | None  # None if the call ran in bands, each of which is then run again on the way back
+    graph: _Graph | None  # None if the call ran in bands or widened, and is then run again on the way back
 
 
 class _NoFusedKernelError(Exception):
@@ -52,6 +53,9 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
     # The fused backward rebuilds weights from a log-sum-exp, which loses a row whose bias is -1e9 throughout.
     if call.bias is not None or call.scale <= 0 or not _is_finite(call):
         return None
+    if runs_widened(call):
+        found = forward(backend, _widened(call), False)
+        return None if found is None else (found[0].to(call.q.dtype), Saved(None))
     try:
         if (whole := _whole(call)) is not None:
             graph = _run(call, whole, keep)
@@ -65,6 +69,10 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
 
 
 def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Saved) -> AttentionSignals:
+    if runs_widened(call):
+        wide, whole = _widened(call), _whole(call)
+        signals = backward(backend, grad.float(), wide, Saved(None if whole is None else _run(wide, whole, True)))
+        return AttentionSignals(*(x.to(grad.dtype) for x in (signals.q, signals.k, signals.v)))
     if saved.graph is not None:
         return AttentionSignals(*_pull(saved.graph, grad))
     d_q = torch.zeros_like(call.q)
@@ -75,6 +83,15 @@ def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Sa
         d_k[:, :, band.keys] += band_k
         d_v[:, :, band.keys] += band_v
     return AttentionSignals(d_q, d_k.to(grad.dtype), d_v.to(grad.dtype))
+
+
+def runs_widened(call: AttentionCall) -> bool:
+    """The CPU's 16-bit kernel rounds the weights, which is too rough for relevance: that divides by the output."""
+    return call.q.device.type == "cpu" and call.q.element_size() < 4
+
+
+def _widened(call: AttentionCall) -> AttentionCall:
+    return replace(call, q=call.q.float(), k=call.k.float(), v=call.v.float())
 
 
 def _is_finite(call: AttentionCall) -> bool:
