@@ -87,7 +87,7 @@ def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Sa
 
 def runs_widened(call: AttentionCall) -> bool:
     """The CPU's 16-bit kernel rounds the weights, which is too rough for relevance: that divides by the output."""
-    return call.q.device.type == "cpu" and call.q.element_size() < 4
+    return bool(call.q.device.type == "cpu" and call.q.element_size() < 4)
 
 
 def _widened(call: AttentionCall) -> AttentionCall:
