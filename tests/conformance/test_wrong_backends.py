@@ -6,6 +6,7 @@ import headwise_conformance as conformance
 from wrong_backends import WithFloat16, wrong_backends
 
 WRONG = wrong_backends()
+BEYOND_PAIRS = ("FewRowsOfALargeWeightLoseTheBias", "WideGateTakesItsRowsForDense", "LargeTakeMovesNothing")
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -27,7 +28,10 @@ def test_the_same_cases_pass_without_the_faults():
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", [name for name, wrong in WRONG.items() if wrong.group in ("sizes", "calls")])
-def test_the_drawn_rows_catch_it_without_the_quick_list(name):
+def test_the_drawn_rows_catch_it_without_the_quick_list(name, request):
+    if name in BEYOND_PAIRS:
+        reason = "it needs three values at once, and only a row of the quick list has them"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=ValueError, strict=True))
     quick, wrong = set(conformance.cases(quick=True)), WRONG[name]
     kernel = wrong.only.partition("/*")[0].removesuffix("/")
     drawn = [case.name for case in conformance.cases(f"{wrong.group}/{kernel}/") if case not in quick]
