@@ -51,11 +51,13 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
     if any(unpack_dual(x).tangent is not None for x in (call.q, call.k, call.v)):  # type: ignore[no-untyped-call]
         raise StateError("attention has no forward-mode derivative; use its backward pass")  # `_run` would drop it
     # The fused backward rebuilds weights from a log-sum-exp, which loses a row whose bias is -1e9 throughout.
-    if call.bias is not None or call.scale <= 0 or not _is_finite(call):
+    if call.bias is not None or call.scale <= 0:
         return None
     if runs_widened(call):
         found = forward(backend, _widened(call), False)
         return None if found is None else (found[0].to(call.q.dtype), Saved(None))
+    if not _is_finite(call):
+        return None
     try:
         if (whole := _whole(call)) is not None:
             graph = _run(call, whole, keep)
