@@ -160,12 +160,6 @@ def test_a_hook_that_raises_gives_its_cause(plug, tmp_path):
         load(tmp_path)
 
 
-def test_a_family_of_the_first_release_loads_its_own_way(plug, tmp_path):
-    edit_json(tmp_path / "config.json", model_type="own")
-    plug(lambda: [kit.Family(model_type="own", architectures=(), load=lambda checkpoint, _, dtype: dtype)])
-    assert load(tmp_path) == "float32"
-
-
 def test_rules_follow_their_keys_and_expect_checks_the_kind(tmp_path):
     peer = save_tiny("GPT2", tmp_path).double()
     model = load(tmp_path, dtype="float64", expect=LanguageModel)

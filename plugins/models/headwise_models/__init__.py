@@ -3,12 +3,17 @@
 The public interface is what this module and `kit` export. Any name that starts with an underscore is private.
 """
 
-from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._circuits.results import Circuit, Scores
 from headwise_models._circuits.task import Task
 from headwise_models._datasets.running import DatasetSummary, explain_dataset
 from headwise_models._datasets.tasks import read_task
-from headwise_models._errors import CheckpointError, ModelNotFoundError, NumericError, PromptError
+from headwise_models._errors import (
+    CheckpointError,
+    ModelNotFoundError,
+    NumericError,
+    PromptError,
+    UnsupportedModelError,
+)
 from headwise_models._evaluation.deletion import evaluate
 from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._explaining.answer import AnswerExplanation
@@ -35,7 +40,6 @@ __all__ = [
     "Add",
     "Answer",
     "AnswerExplanation",
-    "Checkpoint",
     "CheckpointError",
     "Circuit",
     "Citation",
@@ -66,6 +70,7 @@ __all__ = [
     "TextClassifier",
     "TokenClassifier",
     "Tokenizer",
+    "UnsupportedModelError",
     "evaluate",
     "explain_dataset",
     "load",

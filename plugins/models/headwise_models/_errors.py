@@ -8,7 +8,11 @@ class ModelNotFoundError(MissingFileError):
 
 
 class CheckpointError(FormatError):
-    """A checkpoint is damaged, or asks for something that is not implemented."""
+    """A checkpoint is damaged, contradicts itself, or has its weights only in a pickle."""
+
+
+class UnsupportedModelError(CheckpointError):
+    """A checkpoint or a model in memory is sound, but needs something that headwise's own layers do not implement."""
 
 
 class PromptError(HeadwiseError, ValueError):

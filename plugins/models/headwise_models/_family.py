@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from headwise import Backend, ConfigError
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.sentence_settings import SentenceSettings
@@ -50,14 +48,8 @@ class Family:
         model_type: the value of that key in config.json.
         architectures: the values of that key which the family implements.
         build: makes the plan for a config. Loading stops if it leaves unread an option that changes the maths.
-        load: in place of `build`, makes an object of any kind from a checkpoint, a backend and a dtype's name.
     """
 
     model_type: str
     architectures: tuple[str, ...]
-    build: Callable[[Config], Plan] | None = None
-    load: Callable[[Checkpoint, Backend, str], Any] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.build is None) == (self.load is None):
-            raise ConfigError(f"the family {self.model_type!r} must have build, or else load")
+    build: Callable[[Config], Plan]

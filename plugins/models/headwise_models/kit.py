@@ -4,7 +4,7 @@ from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.table import LLAMA_TENSORS, Entry, Stored, Table, expert_tensors, within
 from headwise_models._encoder_heads import encoder_architectures, encoder_task, text_encoder
-from headwise_models._errors import CheckpointError, PromptError
+from headwise_models._errors import CheckpointError, PromptError, UnsupportedModelError
 from headwise_models._family import Family, Plan
 from headwise_models._networks.blocks import BLANK, MLP, Block, Part, PostNormBlock, blank, last_tokens
 from headwise_models._networks.decoder import Decoder
@@ -44,6 +44,7 @@ __all__ = [
     "Stored",
     "Table",
     "TextStem",
+    "UnsupportedModelError",
     "blank",
     "encoder_architectures",
     "encoder_task",

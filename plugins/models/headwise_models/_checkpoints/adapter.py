@@ -57,10 +57,10 @@ class Adapted(Checkpoint):
     """
 
     def __init__(self, base: Checkpoint, settings: AdapterSettings, tensors: Tensors, names: Sequence[str]) -> None:
-        super().__init__(base._source)
-        self._set(**base.config)
+        super().__init__(base.source)
+        self.update_config(**base.config)
         self.settings, self._base = settings, base
-        self._source.is_whole = False
+        self.source.is_whole = False
         self._parts = defaultdict[str, dict[str, Alias]](dict)
         for key in names:
             if (found := _KEY.fullmatch(re.sub(r"(?<=magnitude_vector)\.weight$", "", key))) is None:
@@ -68,7 +68,7 @@ class Adapted(Checkpoint):
             self._parts[found[1]][found[2]] = Alias(tensors, key)
         if not any(part.startswith("lora_") for parts in self._parts.values() for part in parts):
             raise CheckpointError("the adapter has no LoRA tensors")
-        self._shards, self.untouched = dict(base._shards), set(base._shards)
+        self.shards, self.untouched = dict(base.shards), set(base.shards)
         for module, parts in self._parts.items():
             for part in (part for part in parts if not part.startswith("lora_")):
                 self._replace(self._stored_name(module, part), parts[part])
@@ -80,9 +80,9 @@ class Adapted(Checkpoint):
             return False
         if self.settings.values.get("ensure_weight_tying"):
             raise CheckpointError("the adapter's ensure_weight_tying is not implemented; merge it with PEFT")
-        held = next((name for name in tied if name in self._base._shards), tied[0])
+        held = next((name for name in tied if name in self._base.shards), tied[0])
         for name in tied:
-            self._shards.setdefault(name, Alias(self._base._shard(held), held))
+            self.shards.setdefault(name, Alias(self._base.shard(held), held))
         return True
 
     def merge(self, transposed: Collection[str]) -> None:
@@ -102,7 +102,7 @@ class Adapted(Checkpoint):
         wanted = [*pair, *(["lora_magnitude_vector"] if self.settings.values.get("use_dora") else [])]
         if odd := parts.keys() - {"lora_B.bias"} ^ set(wanted):
             raise CheckpointError(f"the adapter's tensors for {module} do not fit its config, as to {min(odd)}")
-        if name not in self._shards:
+        if name not in self.shards:
             raise self._for_another_base(f"it changes {name}, which is not there")
         (up, down), transposed, shape = [parts[key] for key in pair], transposed or is_embedding, self.shape(name)
         (outputs, *rank), (*inner, inputs) = up.shape(name), down.shape(name)
@@ -115,28 +115,28 @@ class Adapted(Checkpoint):
         scale, magnitude = self.settings.scale(module, rank[0]), parts.get("lora_magnitude_vector")
         if magnitude is not None and (is_embedding or magnitude.shape(name) != (outputs,)):
             raise CheckpointError(f"use_dora is implemented only for linear layers, and not for {module}")
-        self._shards[name] = _Sum(self._shards[name], (up, down), scale, transposed, magnitude)
+        self.shards[name] = _Sum(self.shards[name], (up, down), scale, transposed, magnitude)
         self.untouched.discard(name)
         if (added := parts.get("lora_B.bias")) is not None:
-            if (bias := self._stored_name(module, "bias")) not in self._shards or added.shape(bias) != (outputs,):
+            if (bias := self._stored_name(module, "bias")) not in self.shards or added.shape(bias) != (outputs,):
                 raise CheckpointError(
                     f"lora_bias is implemented only for layers that have a bias, and not for {module}"
                 )
-            self._shards[bias] = _Sum(self._shards[bias], (added,), scale)
+            self.shards[bias] = _Sum(self.shards[bias], (added,), scale)
 
     def _replace(self, name: str, tensor: Alias) -> None:
         """With a module that was trained whole. A new head, or a longer vocabulary, changes the config."""
         shape = tensor.shape(name)
-        before = self._base.shape(name) if name in self._base._shards else shape
+        before = self._base.shape(name) if name in self._base.shards else shape
         is_head = name.removesuffix("bias") + "weight" * name.endswith("bias") in _LABEL_HEADS
         if is_head and shape[1:] == before[1:]:
-            if len(self._config.labels()) != shape[0]:
-                self._set(id2label=None, label2id=None, num_labels=shape[0])
+            if len(self.parsed_config.labels()) != shape[0]:
+                self.update_config(id2label=None, label2id=None, num_labels=shape[0])
         elif shape[1:] == before[1:] and before[:1] == (self._base.config.get("vocab_size"),):
-            self._set(vocab_size=shape[0])
+            self.update_config(vocab_size=shape[0])
         elif shape != before:
             raise self._for_another_base(f"{name} has shape {before}, and the adapter's has {shape}")
-        self._shards[name] = tensor
+        self.shards[name] = tensor
         self.untouched.discard(name)
 
     def _stored_name(self, module: str, part: str) -> str:
@@ -145,13 +145,13 @@ class Adapted(Checkpoint):
         old = re.sub(r"(?<=LayerNorm\.)(weight|bias)$", lambda end: {"weight": "gamma", "bias": "beta"}[end[0]], name)
         for spelling in (name, old):
             for found in (spelling, spelling.partition(".")[2], self._without_prefix.get(spelling)):
-                if found in self._base._shards:
+                if found in self._base.shards:
                     return found
         return name
 
     @cached_property
     def _without_prefix(self) -> dict[str, str]:
-        return {name.partition(".")[2]: name for name in self._base._shards}
+        return {name.partition(".")[2]: name for name in self._base.shards}
 
     def _for_another_base(self, sign: str) -> CheckpointError:
         trained_on = self.settings.values.get("base_model_name_or_path")

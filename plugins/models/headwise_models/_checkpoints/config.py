@@ -8,7 +8,7 @@ from typing import Any
 from headwise import RoPE
 from headwise.checks import one_of, positive_number, whole_number
 from headwise_models._checkpoints.generation_settings import KEYS as GENERATION_KEYS
-from headwise_models._errors import CheckpointError
+from headwise_models._errors import CheckpointError, UnsupportedModelError
 
 _MOST_LAYERS, _MOST_LABELS = 1024, 1_000_000
 _ACTIVATIONS = {
@@ -77,7 +77,9 @@ class Config:
         """Refuse the checkpoint if `key` is set to anything else."""
         value = self.get(key)
         if value is not None and value not in implemented:
-            raise CheckpointError(f"{key}={value!r} is not implemented; expected {' or '.join(map(repr, implemented))}")
+            raise UnsupportedModelError(
+                f"{key}={value!r} is not implemented; expected {' or '.join(map(repr, implemented))}"
+            )
 
     def ignore(self, *keys: str) -> None:
         """Mark keys as having no effect on this family's outputs."""
@@ -153,22 +155,22 @@ class Config:
             context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
         return rope, context
 
-    def _refuse_quantised(self) -> None:
+    def refuse_quantised(self) -> None:
         if scheme := self.get("quantization_config"):
             method = scheme.get("quant_method") if isinstance(scheme, Mapping) else scheme
-            raise CheckpointError(
+            raise UnsupportedModelError(
                 f"its weights are quantised (quantization_config has the method {method!r}), which is not "
                 "implemented; use a copy in bfloat16, float16 or float32"
             )
 
-    def _check_all_read(self) -> None:
+    def check_all_read(self) -> None:
         """For when a family has built its network, and before a tensor is touched, which may download."""
-        self._refuse_quantised()  # again, since the family may have descended
+        self.refuse_quantised()  # again, since the family may have descended
         unread = {k: v for k, v in self.values.items() if k not in self._read and not _HARMLESS.fullmatch(k)}
         for key, value in unread.items():
             # False is how an option is turned off, except for this one.
             if _MATHS.fullmatch(key) and (value is False if key == "is_causal" else bool(value)):
-                raise CheckpointError(f"the option {key}={value!r} changes the maths, and is not implemented")
+                raise UnsupportedModelError(f"the option {key}={value!r} changes the maths, and is not implemented")
         if unknown := [key for key, value in unread.items() if value and key != "is_causal"]:
             warnings.warn(f"ignoring config options that this architecture does not have: {unknown}", stacklevel=2)
 

@@ -102,10 +102,10 @@ def fill(
     slabs, narrow_slabs = _Slabs(np.dtype(np.float64 if dtype == "float64" else np.float32)), _Slabs(np.dtype("<u2"))
     with progress("loading weights", len(plan), unit="tensors") as step:
         for parameter, place in plan.items():
-            stored = place.cut(checkpoint._stored(place.tensor))
+            stored = place.cut(checkpoint.stored(place.tensor))
             kind = _NARROW.get(stored.dtype) if stored.ndim == 2 and stored.size >= _LEAST_NARROW else None
             if kind and dtype == "float32" and backend.takes_narrow(kind):
-                shard = checkpoint._shard(place.tensor)
+                shard = checkpoint.shard(place.tensor)
                 whole = shard.lasting(place.tensor) if isinstance(shard, TensorFile) else None
                 bits = (stored if whole is None else place.cut(whole)).view(np.uint16)
                 in_place = whole is not None and bits.flags.c_contiguous

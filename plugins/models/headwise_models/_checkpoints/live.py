@@ -71,7 +71,7 @@ def live_checkpoint(model: Any) -> Checkpoint:
         if not (hasattr(model, "peft_config") and re.search(r"\.(lora_\w+|modules_to_save)\.", key))
     }
     checkpoint = Checkpoint(source)
-    checkpoint._shards = dict.fromkeys(state, LiveTensors(state))
+    checkpoint.shards = dict.fromkeys(state, LiveTensors(state))
     return checkpoint
 
 

@@ -38,12 +38,12 @@ def open_checkpoint(model: Any, revision: str | None, base: Any, tokenizer: Any)
             checkpoint = Adapted(checkpoint, AdapterSettings(values | {"auto_mapping": None}), tensors, tensors.names)
     if base is not None:
         raise ConfigError(
-            f"base goes with the files of an adapter, and {checkpoint._source.name} has no {ADAPTER_CONFIG}"
+            f"base goes with the files of an adapter, and {checkpoint.source.name} has no {ADAPTER_CONFIG}"
         )
     if _is_name(tokenizer):
-        checkpoint._source.reader = Source(tokenizer, None, _READER_MARKS)
+        checkpoint.source.reader = Source(tokenizer, None, _READER_MARKS)
     elif hasattr(tokenizer, "save_pretrained"):
-        checkpoint._source.reader = Saved(type(tokenizer).__name__, tokenizer)
+        checkpoint.source.reader = Saved(type(tokenizer).__name__, tokenizer)
     elif tokenizer is not None:
         raise ConfigError(
             f"tokenizer must be a hub name, a folder or a transformers tokenizer, got a {type(tokenizer).__name__}"
@@ -62,11 +62,11 @@ def _adapter(source: Source, base: Any) -> Checkpoint:
         raise CheckpointError("it has no adapter_model.safetensors")
     tensors, under = TensorFile(path), _base(source, settings, base)
     if own := source.json("config.json"):
-        under._set(**{key: own[key] for key in _LABEL_KEYS if key in own})
+        under.update_config(**{key: own[key] for key in _LABEL_KEYS if key in own})
     checkpoint = Adapted(under, settings, tensors, tensors.names)
     if any(source.file(name) for name in _READER_MARKS):  # training may have added tokens, or a chat template
-        checkpoint._source.reader = source
-    checkpoint._name, checkpoint._sources = source.name, [source, under._source]
+        checkpoint.source.reader = source
+    checkpoint.name, checkpoint.sources = source.name, [source, under.source]
     return checkpoint
 
 

@@ -55,7 +55,9 @@ class LanguageModel(Citing):
         tokenizer, size = Tokenizer._from(self._source, byte_pair_tokenizer), self._network.head.out_features
         template = ChatTemplate(self._source, tokenizer)
         self._vocabulary = Vocabulary(size, needed(plan, "context_length"), tokenizer, template)
-        self._generation = GenerationSettings(self._source, checkpoint._config.values, size, tokenizer is not None)
+        self._generation = GenerationSettings(
+            self._source, checkpoint.parsed_config.values, size, tokenizer is not None
+        )
         self.eos_token_ids = self._generation.eos_token_ids
 
     def logits(self, ids: Any, *, padding_mask: Any = None, edit: Edits = ()) -> Array:

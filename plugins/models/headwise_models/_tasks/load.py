@@ -16,7 +16,7 @@ from headwise_models._checkpoints.filling import fill
 from headwise_models._checkpoints.opening import open_checkpoint
 from headwise_models._checkpoints.source import Source
 from headwise_models._checkpoints.table import places, transposed_modules
-from headwise_models._errors import CheckpointError
+from headwise_models._errors import CheckpointError, UnsupportedModelError
 from headwise_models._family import Family, Plan
 from headwise_models._networks.blocks import blank
 from headwise_models._tasks.embedder import SentenceEmbedder
@@ -97,12 +97,13 @@ def load(
     backend = get_backend(device)
     dtype = float_dtype(dtype, backend)
     checkpoint = open_checkpoint(model, revision, base, tokenizer)
-    source, name = checkpoint._source, checkpoint._name
+    source, name = checkpoint.source, checkpoint.name
     try:
         loaded = _build(checkpoint, backend, dtype, expect)
     except (ConfigError, FormatError) as error:
         note = f" ({_cache_only(source)})" if source.hub_fault else ""
-        raise CheckpointError(f"cannot load {name}: {error}{note}") from error
+        kind = UnsupportedModelError if isinstance(error, UnsupportedModelError) else CheckpointError
+        raise kind(f"cannot load {name}: {error}{note}") from error
     if not isinstance(loaded, expect):
         raise CheckpointError(f"{name} is a {type(loaded).__name__}, and a {expect.__name__} was expected")
     if tokenizer is not None and isinstance(loaded, TextModel):
@@ -126,11 +127,7 @@ def _build(checkpoint: Checkpoint, backend: Backend, dtype: str, expect: type[An
     families, problems = collect("headwise_model_families", Family)
     has_new_head = isinstance(checkpoint, Adapted) and _take_adapters_task(checkpoint, families)
     family = _family(checkpoint, families, problems)
-    if family.build is None:
-        if isinstance(checkpoint, Adapted):
-            raise CheckpointError(f"the family {family.model_type!r} has no table of tensors, which an adapter needs")
-        return family.load and family.load(checkpoint, backend, dtype)
-    checkpoint._config._refuse_quantised()  # before building thousands of experts
+    checkpoint.parsed_config.refuse_quantised()  # before building thousands of experts
     plan = _plan(checkpoint, family.build, family.architectures, expect)
     unused = str(plan.unused)
     if isinstance(checkpoint, Adapted) and has_new_head:  # the base's own head is left over
@@ -146,15 +143,15 @@ def _plan(checkpoint: Checkpoint, build: Callable[[Config], Plan], known: Sequen
     may_embed = bare and issubclass(SentenceEmbedder, expect)
     settings = sentence_settings(checkpoint, architecture, wanted) if may_embed else None
     if embeds := settings is not None or (wanted and bool(bare)):
-        checkpoint._set(architectures=bare[:1])
-    plan = build(checkpoint._config)
+        checkpoint.update_config(architectures=bare[:1])
+    plan = build(checkpoint.parsed_config)
     one_of("the plan's task", plan.task, _TASKS)
-    checkpoint._config._check_all_read()
+    checkpoint.parsed_config.check_all_read()
     plan = plan if isinstance(plan.unused, str) else replace(plan, unused=plan.unused(checkpoint))
     if isinstance(checkpoint, Adapted):
         _merge(checkpoint, plan)
     if embeds or plan.task == "sentence embedder":
-        return embedder_plan(plan, checkpoint._name, settings)
+        return embedder_plan(plan, checkpoint.name, settings)
     if plan.task == "language model" and architecture.endswith("ForSequenceClassification"):
         return classifier_plan(plan, checkpoint)
     return plan
@@ -171,7 +168,7 @@ def _take_adapters_task(checkpoint: Adapted, families: Sequence[Family]) -> bool
         if each.model_type == checkpoint.config.get("model_type")
         for name in each.architectures
     )
-    checkpoint._set(architectures=[next((name for name in kin if name.endswith(endings)), f"...{endings[0]}")])
+    checkpoint.update_config(architectures=[next((name for name in kin if name.endswith(endings)), f"...{endings[0]}")])
     return True
 
 
@@ -201,4 +198,4 @@ def _family(checkpoint: Checkpoint, families: Sequence[Family], problems: Sequen
     supported = ", ".join(f"{family.model_type} ({family.architectures[0]})" for family in families)
     found = f"{model_type!r} ({', '.join(map(str, named))})" if named else repr(model_type)
     fault = f"may belong to a plugin that is broken ({'; '.join(problems)})" if problems else "is not supported"
-    raise CheckpointError(f"the architecture {found} {fault}; the supported ones are {supported}")
+    raise UnsupportedModelError(f"the architecture {found} {fault}; the supported ones are {supported}")

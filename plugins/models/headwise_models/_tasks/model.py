@@ -28,8 +28,8 @@ from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 class Model(Readable, Traceable):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        self._source, self._network = checkpoint._source, plan.network
-        self.name, self.config, self._plan = checkpoint._name, dict(checkpoint.config), plan
+        self._source, self._network = checkpoint.source, plan.network
+        self.name, self.config, self._plan = checkpoint.name, dict(checkpoint.config), plan
         self._readout = self._new_readout(plan)
 
     @property
@@ -59,7 +59,7 @@ class Model(Readable, Traceable):
 class Classifier(Model):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         super().__init__(checkpoint, plan)
-        self.labels = checkpoint._config.labels()
+        self.labels = checkpoint.parsed_config.labels()
 
     def _new_readout(self, plan: Plan) -> Readout:
         independent = self.config.get("problem_type") == "multi_label_classification"

@@ -28,7 +28,7 @@ def sentence_settings(checkpoint: Checkpoint, architecture: str, wanted: bool) -
 
     A hub model that is in the cache is asked for modules.json only if it may well have one, or one is `wanted`.
     """
-    has_head, sources = not is_bare(architecture), checkpoint._sources
+    has_head, sources = not is_bare(architecture), checkpoint.sources
     is_likely = wanted or not has_head or architecture.endswith("ForMaskedLM")
     if isinstance(checkpoint, Adapted) and has_head and checkpoint.settings.architecture_endings:
         sources = sources[:-1]  # it was trained for that head, whatever its base is for
@@ -45,8 +45,8 @@ def _add_dense_tensors(checkpoint: Checkpoint, source: Source, settings: Sentenc
     for folder, *_ in settings.dense:
         if (path := source.file(f"{folder}/model.safetensors")) is None:
             raise CheckpointError(f"it has no {folder}/model.safetensors; a pickle can run code, and is never opened")
-        checkpoint._add(f"{folder}/", TensorFile(path))
-        checkpoint._source.is_whole = False
+        checkpoint.add_file(f"{folder}/", TensorFile(path))
+        checkpoint.source.is_whole = False
 
 
 def embedder_plan(plan: Plan, name: str, settings: SentenceSettings | None) -> Plan:
@@ -71,7 +71,7 @@ def embedder_plan(plan: Plan, name: str, settings: SentenceSettings | None) -> P
 
 def classifier_plan(plan: Plan, checkpoint: Checkpoint) -> Plan:
     """A decoder's head reads the last token that is not its pad token, as it does in transformers."""
-    head = Linear(plan.network.head.in_features, len(checkpoint._config.labels()), False, **BLANK)
+    head = Linear(plan.network.head.in_features, len(checkpoint.parsed_config.labels()), False, **BLANK)
     pad = (checkpoint.config.get("text_config") or checkpoint.config).get("pad_token_id")
     network = Pooled(plan.network, Pool("lasttoken"), head, [pad] if isinstance(pad, int) else [])
     return replace(_pooled(plan, network, {"head": "score"}), task="text classifier")

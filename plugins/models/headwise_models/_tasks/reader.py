@@ -30,7 +30,7 @@ Choice = int | str | None
 
 
 def readers_vocabulary(checkpoint: Checkpoint, plan: Plan) -> Vocabulary:
-    tokenizer = Tokenizer._from(checkpoint._source, lambda *own: wordpiece_tokenizer(*own) or byte_pair_tokenizer(*own))
+    tokenizer = Tokenizer._from(checkpoint.source, lambda *own: wordpiece_tokenizer(*own) or byte_pair_tokenizer(*own))
     segments = Segments.of(plan.token_types, tokenizer, checkpoint.config.get("sep_token_id"))
     size = plan.network.embedding.stored.shape[0]
     return Vocabulary(size, needed(plan, "context_length"), tokenizer, segments=segments)
