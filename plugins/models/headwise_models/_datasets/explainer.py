@@ -85,7 +85,7 @@ class RowExplainer:
         if (pooling := model._plan.sentences) is not None:
             self.run["checkpoint"] = hashlib.sha256(f"{self.run['checkpoint']}{pooling}".encode()).hexdigest()[:32]
         if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
-            stated = json.dumps(model.tokenizer._settings, sort_keys=True)
+            stated = json.dumps(model.tokenizer.config, sort_keys=True)
             self.run["tokenizer"] = hashlib.sha256(stated.encode()).hexdigest()[:32]
 
     def count_tokens(self, row: Row) -> int:

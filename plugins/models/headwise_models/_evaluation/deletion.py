@@ -133,7 +133,7 @@ def _chosen_methods(model: Any, methods: Sequence[str] | None) -> list[str]:
 
 def _deletable(model: Any, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Special tokens stay: a model breaks without them, whatever the prompt says."""
-    added = {} if model.tokenizer is None else model.tokenizer._inner.get_added_tokens_decoder()
+    added = {} if model.tokenizer is None else model.tokenizer.added_tokens_decoder
     is_given = np.arange(len(ids)) < len(ids) - len(model._vocabulary.opening)
     return is_given & ~np.isin(ids, [index for index, token in added.items() if token.special])
 

@@ -92,22 +92,24 @@ class _Reply:
 
     def __init__(self, tokenizer: Tokenizer, start: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stream, self._stops = tokenizer, TextStream(tokenizer, start), stops
-        self._before, self._untidy = tokenizer._spelt(start) if stops else "", ""
+        self._before, self._untidy = tokenizer.decode(start, clean_up=False) if stops else "", ""
         self.has_stopped = False
 
     def add(self, token: int) -> str:
         text = self._stream.add(token)
         if self._stops:
-            whole, old = self._before + text + self._stream.held(), len(self._before)
+            whole, old = self._before + text + self._stream.pending(), len(self._before)
             self.has_stopped = any(stop in whole[max(0, old - len(stop) + 1) :] for stop in self._stops)
             self._before += text
         self._untidy += text
-        return "" if self._tokenizer._closes_spaces and " " in self._untidy[-_OPEN_END:] else self._release()
+        return (
+            "" if self._tokenizer.clean_up_tokenization_spaces and " " in self._untidy[-_OPEN_END:] else self._release()
+        )
 
     def rest(self) -> str:
         self._untidy += self._stream.flush()
         return self._release()
 
     def _release(self) -> str:
-        text, self._untidy = self._tokenizer._tidied(self._untidy), ""
+        text, self._untidy = self._tokenizer.clean_up_tokenization(self._untidy), ""
         return text

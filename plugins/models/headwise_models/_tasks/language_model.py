@@ -31,10 +31,10 @@ from headwise_models._networks.encoder_decoder import EncoderDecoder
 from headwise_models._networks.network import Feed, hidden_states
 from headwise_models._tasks.citing import Citing
 from headwise_models._tasks.model import needed
-from headwise_models._text.byte_pairs import byte_pair_tokenizer
 from headwise_models._text.chat import ChatTemplate, TemplateArgs
 from headwise_models._text.prompts import Prompt, Question, Vocabulary, ask_each
-from headwise_models._text.tokenizer import Tokenizer, Tokens
+from headwise_models._text.tokenizer import Tokens
+from headwise_models._text.tokenizer_files import load_tokenizer
 
 
 class LanguageModel(Citing):
@@ -52,7 +52,7 @@ class LanguageModel(Citing):
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         super().__init__(checkpoint, plan)
-        tokenizer, size = Tokenizer._from(self._source, byte_pair_tokenizer), self._network.head.out_features
+        tokenizer, size = load_tokenizer(self._source), self._network.head.out_features
         template = ChatTemplate(self._source, tokenizer)
         self._vocabulary = Vocabulary(size, needed(plan, "context_length"), tokenizer, template)
         self._generation = GenerationSettings(
@@ -211,7 +211,7 @@ class LanguageModel(Citing):
                 raise ConfigError("give edit= by itself, not among settings, so that the explanation follows it too")
             options = {**(settings or {}), "edit": edit}
             answer = collected(self._stream(prompt, count, options, insist=False), count).token_ids
-            ends = {*self.eos_token_ids, self.tokenizer and self.tokenizer._id_of("eos_token")}
+            ends = {*self.eos_token_ids, self.tokenizer and self.tokenizer.special_token_id("eos_token")}
             if not with_end and answer[-1] in ends and not (answer := answer[:-1]):
                 return Tokens([], [])
         return self._vocabulary.answer(answer, prompt)
@@ -277,7 +277,7 @@ class LanguageModel(Citing):
                 f"the prompt has {len(ids)} tokens, so the model's context of {self.context_length} leaves room for "
                 f"{room} new ones, but max_new_tokens is {count}"
             )
-        turn_end = self.tokenizer._id_of("eos_token") if prompt.is_chat and self.tokenizer else None
+        turn_end = self.tokenizer.special_token_id("eos_token") if prompt.is_chat and self.tokenizer else None
         ends = {*self.eos_token_ids, *([] if turn_end is None else [turn_end])}
         ends = set(settings.get("eos_token_id", ())) if "eos_token_id" in asked else ends
         network, seen = self._network, list[int]()

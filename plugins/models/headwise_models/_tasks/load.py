@@ -118,7 +118,7 @@ def load(
 
 def _check_tokenizer(model: TextModel) -> None:
     """Embeddings are often padded a little, and tokenizers get a few tokens added."""
-    if model.tokenizer and abs((size := model.tokenizer._inner.get_vocab_size()) / model.vocab_size - 1) > 0.05:
+    if model.tokenizer and abs((size := model.tokenizer.vocab_size) / model.vocab_size - 1) > 0.05:
         sizes = f"the tokenizer has {size:,} tokens and {model.name} has {model.vocab_size:,}"
         warnings.warn(f"{sizes}, so it may be that of another model", stacklevel=3)
 

@@ -14,12 +14,12 @@ class MaskedLanguageModel(PlaceReader):
     @property
     def mask_token(self) -> str | None:
         """What to type for the missing word, such as "[MASK]" or "<mask>"."""
-        return None if self.tokenizer is None else self.tokenizer._roles.get("mask_token")
+        return None if self.tokenizer is None else self.tokenizer.special_tokens_map.get("mask_token")
 
     def _position(self, tokens: Tokens, at: Choice) -> int:
         if at is not None:
             return token_at(tokens, at) - len(tokens.ids)
-        named = None if self.tokenizer is None else self.tokenizer._id_of("mask_token")
+        named = None if self.tokenizer is None else self.tokenizer.special_token_id("mask_token")
         if (mask := self.config.get("mask_token_id") if named is None else named) is None:
             raise PromptError("this checkpoint does not say which token is its mask, so give the mask's index as at")
         found = [index for index, token in enumerate(tokens.ids) if token == mask]
@@ -32,11 +32,14 @@ class MaskedLanguageModel(PlaceReader):
     def _id(self, name: str, choice: Any, tokens: Tokens) -> int | None:
         if not isinstance(choice, str) or self.tokenizer is None:
             return None if choice is None else self._vocabulary.token(name, choice)
-        ending = self.tokenizer._inner.token_to_id(choice) if choice.startswith("##") else None  # of a word
+        ending = self.tokenizer.token_to_id(choice) if choice.startswith("##") else None  # of a word
         found = self._vocabulary.token(name, ending or choice)
-        if found == self.tokenizer._id_of("unk_token") and choice != self.tokenizer._roles["unk_token"]:
+        if (
+            found == self.tokenizer.special_token_id("unk_token")
+            and choice != self.tokenizer.special_tokens_map["unk_token"]
+        ):
             raise PromptError(f"{name} {choice!r:.200} is not in the vocabulary")
         return found
 
     def _name_of(self, target_id: int, prompt: Tokens) -> str:
-        return f"<{target_id}>" if self.tokenizer is None else self.tokenizer._spelt([target_id])
+        return f"<{target_id}>" if self.tokenizer is None else self.tokenizer.decode([target_id], clean_up=False)

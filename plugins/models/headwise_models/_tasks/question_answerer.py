@@ -77,7 +77,7 @@ class QuestionAnswerer(Reader):
         if tokens.segments is not None:
             own = np.array(tokens.segments, bool) & ~np.array(tokens.is_template)
         else:
-            named = None if self.tokenizer is None else self.tokenizer._id_of("sep_token")
+            named = None if self.tokenizer is None else self.tokenizer.special_token_id("sep_token")
             separates = np.array(tokens.ids) == (self.config.get("sep_token_id") if named is None else named)
             own = ~separates & (np.cumsum(separates) > 0) if separates.any() else ~separates
             own &= np.cumsum(separates) == np.cumsum(separates)[own.argmax()]

@@ -19,18 +19,17 @@ from headwise_models._family import Plan
 from headwise_models._networks.network import Feed
 from headwise_models._tasks.model import TextModel, needed
 from headwise_models._tasks.reading import Batch
-from headwise_models._text.byte_pairs import byte_pair_tokenizer
 from headwise_models._text.chat import TemplateArgs
 from headwise_models._text.prompts import Prompt, Question, Vocabulary, ask_each, is_one_prompt
 from headwise_models._text.segments import Segments, checked_types
-from headwise_models._text.tokenizer import Tokenizer, Tokens
-from headwise_models._text.wordpiece import wordpiece_tokenizer
+from headwise_models._text.tokenizer import Tokens
+from headwise_models._text.tokenizer_files import load_tokenizer
 
 Choice = int | str | None
 
 
 def readers_vocabulary(checkpoint: Checkpoint, plan: Plan) -> Vocabulary:
-    tokenizer = Tokenizer._from(checkpoint.source, lambda *own: wordpiece_tokenizer(*own) or byte_pair_tokenizer(*own))
+    tokenizer = load_tokenizer(checkpoint.source)
     segments = Segments.of(plan.token_types, tokenizer, checkpoint.config.get("sep_token_id"))
     size = plan.network.embedding.stored.shape[0]
     return Vocabulary(size, needed(plan, "context_length"), tokenizer, segments=segments)

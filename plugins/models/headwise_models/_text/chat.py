@@ -55,7 +55,7 @@ class ChatTemplate:
         opening = turns[-1]["content"]
         if goes_on:
             turns[-1]["content"] += _MARK
-        roles = {} if self._tokenizer is None else self._tokenizer._roles
+        roles = {} if self._tokenizer is None else self._tokenizer.special_tokens_map
         defaults = {**roles, "tools": None, "documents": None, "add_generation_prompt": not goes_on}
         text = self._run(program, {**defaults, **names, "messages": turns}, most_characters)
         if not goes_on or len(text) > most_characters:
@@ -118,11 +118,11 @@ class ChatTemplate:
         """A tokenizer may ask that control tokens in a message be spelt out as text, which is not implemented."""
         if (tokenizer := self._tokenizer) is None:
             return
-        if not (tokenizer._settings.get("sanitize_control_tokens") if sanitizes is None else sanitizes):
+        if not (tokenizer.config.get("sanitize_control_tokens") if sanitizes is None else sanitizes):
             return
-        listed, text = tokenizer._settings.get("chat_control_tokens"), json.dumps(given, ensure_ascii=False)
+        listed, text = tokenizer.config.get("chat_control_tokens"), json.dumps(given, ensure_ascii=False)
         known = program if listed is None else listed
-        for token in tokenizer._inner.get_added_tokens_decoder().values():
+        for token in tokenizer.added_tokens_decoder.values():
             controls = token.special or (token.content.strip() and token.content in known)
             if controls and json.dumps(token.content, ensure_ascii=False)[1:-1] in text:
                 raise PromptError(

@@ -22,12 +22,12 @@ class EmbedderVocabulary(Vocabulary):
         if self.settings.do_lower_case and self.tokenizer is not None:
             from tokenizers.normalizers import Lowercase, Sequence
 
-            inner = self.tokenizer._inner
+            inner = self.tokenizer.backend_tokenizer
             inner.normalizer = Sequence([Lowercase(), *([] if inner.normalizer is None else [inner.normalizer])])
 
     @property
     def max_seq_length(self) -> int:
-        stated = None if self.tokenizer is None else self.tokenizer._settings.get("model_max_length")
+        stated = None if self.tokenizer is None else self.tokenizer.config.get("model_max_length")
         usual = stated if isinstance(stated, int | float) and stated > 0 else self.context_length
         return int(min(self.settings.max_seq_length or usual, self.context_length))
 
@@ -50,7 +50,7 @@ class EmbedderVocabulary(Vocabulary):
         if not text.strip():
             raise PromptError(f"{name} is empty")
         tokenizer = self._tokenizer(name)
-        tokens = tokenizer._tokens(prefix + text)
+        tokens = tokenizer.tokenize(prefix + text)
         offsets = np.maximum(np.array(tokens.spans(), int).reshape(-1, 2) - len(prefix), 0).tolist()
         added = tokens.is_template or []
         given = [flag or end == 0 for flag, (_, end) in zip(added, offsets, strict=True)]
@@ -58,7 +58,7 @@ class EmbedderVocabulary(Vocabulary):
         tokens = self._cut(tokens, ~np.array(added, bool), tokenizer)
         self.ids(name, tokens.ids, "L")
         if prefix and not self.settings.include_prompt:
-            alone, added_tokens = tokenizer.encode(prefix), tokenizer._inner.get_added_tokens_decoder()
+            alone, added_tokens = tokenizer.encode(prefix), tokenizer.added_tokens_decoder
             is_closed = any(token in added_tokens and added_tokens[token].special for token in alone[-1:])
             tokens = tokens._replace(unpooled=len(alone) - is_closed)
             if tokens.unpooled >= len(tokens.ids):
@@ -68,7 +68,7 @@ class EmbedderVocabulary(Vocabulary):
     def _cut(self, tokens: Tokens, written: NDArray[np.bool_], tokenizer: Tokenizer) -> Tokens:
         if (excess := len(tokens.ids) - self.max_seq_length) <= 0:
             return tokens
-        side = "left" if tokenizer._settings.get("truncation_side") == "left" else "right"
+        side = "left" if tokenizer.config.get("truncation_side") == "left" else "right"
         warnings.warn(
             f"a text is cut on the {side} to this checkpoint's max_seq_length of {self.max_seq_length} tokens, as "
             "sentence-transformers cuts it",

@@ -75,7 +75,7 @@ class Vocabulary:
             kinds = f"{type(first).__name__} and {type(second).__name__}"
             raise PromptError(f"the prompt and pair must be texts, got {kinds}; give a pair's token ids as one prompt")
         texts = self._short_enough("the prompt", first), self._short_enough("pair", second)
-        tokens = self._tokenizer("pair")._pair(*texts)
+        tokens = self._tokenizer("pair").tokenize(*texts)
         self.ids("the prompt with its pair", tokens.ids, "L")
         types = None if self.segments is None else [min(kind, self.segments.second) for kind in tokens.types or ()]
         return tokens._replace(types=types)
@@ -93,7 +93,7 @@ class Vocabulary:
         return tokens
 
     def texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
-        return [f"<{token}>" for token in ids] if self.tokenizer is None else self.tokenizer._texts(ids, after)
+        return [f"<{token}>" for token in ids] if self.tokenizer is None else self.tokenizer.token_texts(ids, after)
 
     def text(self, token: int, after: Sequence[int]) -> str:
         return self.texts([token], after)[0]
@@ -108,7 +108,7 @@ class Vocabulary:
             raise PromptError(f"{name} must be a token id or the text of one token, got {token!r}")
         tokenizer = self._tokenizer(name)
         ids, texts, *_ = self._within_text(name, self._short_enough(name, token))
-        for spelling in (ids, tokenizer.encode(token, special_tokens=False)):
+        for spelling in (ids, tokenizer.encode(token, add_special_tokens=False)):
             if len(spelling) == 1:
                 return self.token(name, spelling[0])
         hint = "give one of these, or its id"
@@ -135,7 +135,7 @@ class Vocabulary:
 
     def _text(self, text: str, special_tokens: bool) -> Tokens:
         self._short_enough("the prompt", text)
-        tokens = self._tokenizer("the prompt")._tokens(text, special_tokens)
+        tokens = self._tokenizer("the prompt").tokenize(text, add_special_tokens=special_tokens)
         self.ids("the prompt", tokens.ids, "L")
         return tokens
 
@@ -145,8 +145,9 @@ class Vocabulary:
         Tokenizers that put a space before every text would find two tokens in " Paris", and " Paris" in "Paris".
         """
         tokenizer = self._tokenizer(name)
-        alone, anchor = tokenizer._tokens(text, False), tokenizer.encode("\n", special_tokens=False)
-        ids, texts, *_ = tokenizer._tokens("\n" + text, False)
+        alone = tokenizer.tokenize(text, add_special_tokens=False)
+        anchor = tokenizer.encode("\n", add_special_tokens=False)
+        ids, texts, *_ = tokenizer.tokenize("\n" + text, add_special_tokens=False)
         return Tokens(ids[len(anchor) :], texts[len(anchor) :]) if anchor and ids[: len(anchor)] == anchor else alone
 
     def _short_enough(self, name: str, text: str) -> str:

@@ -29,12 +29,12 @@ class Segments:
         separator = config_separator if isinstance(config_separator, int) else None
         if tokenizer is None:
             return cls(count, separator, 1)
-        pair = tokenizer._inner.encode("", "")  # only what goes around two texts
+        pair = tokenizer.backend_tokenizer.encode("", "")  # only what goes around two texts
         if pair.ids and pair.ids[-1] in pair.ids[:-1]:  # it ends both texts
             separator = pair.ids[-1]
-        elif (named := tokenizer._id_of("sep_token")) is not None:
+        elif (named := tokenizer.special_token_id("sep_token")) is not None:
             separator = named
-        inputs = tokenizer._settings.get("model_input_names")
+        inputs = tokenizer.config.get("model_input_names")
         has_types = inputs is None or "token_type_ids" in inputs
         return cls(count, separator, min(max(pair.type_ids, default=1), count - 1) if has_types else 0)
 

@@ -17,7 +17,7 @@ class SourceVocabulary(Vocabulary):
         """What the tokenizer puts before every text. A model learns to write it first, but it is no part of a reply."""
         if self.tokenizer is None:
             return []
-        tokens = self.tokenizer._tokens("a")
+        tokens = self.tokenizer.tokenize("a")
         return tokens.ids[: (tokens.is_template or [False]).index(False)]
 
     def prompt(self, prompt: Prompt | Tokens, chat: bool = False, template_args: TemplateArgs = None) -> Tokens:
@@ -32,7 +32,9 @@ class SourceVocabulary(Vocabulary):
         """Ids are as `generate` gives them, so a forced first token, which the prompt has already, is dropped."""
         written, before = sides(prompt)[1], self.unspoken
         if isinstance(answer, str):
-            ids, texts, *_ = self._tokenizer("the answer")._tokens(self._short_enough("the answer", answer), False)
+            ids, texts, *_ = self._tokenizer("the answer").tokenize(
+                self._short_enough("the answer", answer), add_special_tokens=False
+            )
             self.ids("the answer", ids, "L")
             missing = before if len(written) == 1 else []
             ids, texts = missing + ids, [""] * len(missing) + texts

@@ -1,16 +1,22 @@
 """Text to token ids, and ids back to the characters that they stand for."""
 
-import warnings
-from collections.abc import Callable, Collection, Sequence
-from itertools import compress
-from typing import Any, NamedTuple, Self
+import re
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
+from functools import cache
+from itertools import accumulate, compress, islice, pairwise
+from typing import Any, NamedTuple
 
-from headwise_models._checkpoints.source import Source
-from headwise_models._errors import CheckpointError, PromptError
-from headwise_models._text.tokenizer_settings import TokenizerSettings
+from headwise_models._errors import PromptError
 
 # What clean_up_tokenization_spaces closes up.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_CLEAN_UP_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_SPACE_TOKENS = ("\u2581", "\u0120")  # SentencePiece's, and a byte-level vocabulary's
+_NOT_SPACE = re.compile(r"\S*")
+_INCOMPLETE = "\ufffd"  # what some of a character's bytes decode to
+_CHUNK = 1 << 16  # characters
+_TOKENS_PER_CUT = 256  # the worst is WordPiece, where one [UNK] becomes 100 tokens on each side of a cut
 
 
 class Tokens(NamedTuple):
@@ -61,157 +67,198 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer:
-    """A checkpoint's own tokenizer, which never pads or truncates."""
+    """A model's own tokenizer, which never pads or truncates.
 
-    def __init__(self, inner: Any) -> None:
-        inner.no_truncation()
-        inner.no_padding()
-        self._inner = inner
-        self._settings: dict[str, Any] = {}
-        self._roles: dict[str, str] = {}  # such as "eos_token", and its text
-        self._closes_spaces = False
+    Args:
+        backend_tokenizer: a `tokenizers.Tokenizer`.
+        special_tokens_map: the text of each token that has a role, as in {"eos_token": "</s>"}.
+        config: the keys of tokenizer_config.json, which transformers calls `init_kwargs`.
+        copy: work on a copy. transformers sets padding and truncation on its own at every call.
+    """
+
+    def __init__(
+        self,
+        backend_tokenizer: Any,
+        special_tokens_map: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+        *,
+        copy: bool = True,
+    ) -> None:
+        self.backend_tokenizer = deepcopy(backend_tokenizer) if copy else backend_tokenizer
+        self.backend_tokenizer.no_truncation()
+        self.backend_tokenizer.no_padding()
+        self.special_tokens_map = {k: v for k, v in (special_tokens_map or {}).items() if isinstance(v, str)}
+        self.config = {key: value for key, value in (config or {}).items() if key != "chat_template"}
+        can_clean_up = self.config.get(_CLEAN_UP_BPE) or type(backend_tokenizer.model).__name__ != "BPE"
+        self.clean_up_tokenization_spaces = bool(self.config.get("clean_up_tokenization_spaces") and can_clean_up)
+        self.split_special_tokens = bool(
+            self.config.get("split_special_tokens") or backend_tokenizer.encode_special_tokens
+        )
+        self.backend_tokenizer.encode_special_tokens = self.split_special_tokens
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._split_special_tokens()  # a copy of the inner tokenizer forgets it
+        self.backend_tokenizer.encode_special_tokens = self.split_special_tokens  # a copy of it forgets this
 
-    @classmethod
-    def _from(cls, source: Source, bare: Callable[[Source, TokenizerSettings], Any]) -> Self | None:
-        """`bare` makes the inner tokenizer of a checkpoint that has no tokenizer.json, or gives None."""
-        settings = TokenizerSettings(source)
-        if (words := settings.values.get("word_tokenizer_type")) not in (None, "basic"):
-            warnings.warn(
-                f"{settings.kind}'s word_tokenizer_type={words!r} is not implemented, so prompts must be token ids",
-                stacklevel=2,
-            )
-            return None
-        if (inner := _from_file(source, settings) or bare(source, settings)) is None:
-            return None
-        tokenizer, values = cls(inner), settings.values
-        tokenizer._settings = {key: value for key, value in values.items() if key != "chat_template"}
-        tokenizer._roles = {role: token["content"] for role, token in settings.named_tokens(inner).items()}
-        tokenizer._split_special_tokens()
-        insists = values.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
-        is_bpe = type(inner.model).__name__ == "BPE"
-        tokenizer._closes_spaces = bool(values.get("clean_up_tokenization_spaces") and (insists or not is_bpe))
-        # transformers 4 obeys these two keys, and transformers 5 obeys tokenizer.json.
-        around = tokenizer.encode("")
-        for end, place in (("bos", "start"), ("eos", "end")):
-            token = tokenizer._id_of(f"{end}_token")
-            if values.get(f"add_{end}_token") and not (around if token is None else token in around):
-                warnings.warn(
-                    f"tokenizer_config.json has add_{end}_token, but tokenizer.json, which is followed, adds no such "
-                    f"token; if the model needs it, type it at the {place} of a prompt that is not a chat",
-                    stacklevel=2,
-                )
-        return tokenizer
+    @property
+    def vocab_size(self) -> int:
+        """With the added tokens."""
+        return int(self.backend_tokenizer.get_vocab_size())
 
-    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        """The ids of `text`. `special_tokens` adds those that the model expects around a prompt."""
-        return self._tokens(text, special_tokens).ids
+    @property
+    def added_tokens_decoder(self) -> dict[int, Any]:
+        return dict(self.backend_tokenizer.get_added_tokens_decoder())
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tidied(self._spelt(ids))
+    @property
+    def all_special_ids(self) -> list[int]:
+        return [index for index, token in self.added_tokens_decoder.items() if token.special]
 
-    def _spelt(self, ids: Sequence[int]) -> str:
-        return str(self._inner.decode(list(ids), skip_special_tokens=False))
+    def token_to_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, such as "##ing"."""
+        found: int | None = self.backend_tokenizer.token_to_id(token)
+        return found
 
-    def _tidied(self, text: str) -> str:
-        for spaced in _SPACED if self._closes_spaces else ():
+    def special_token_id(self, role: str) -> int | None:
+        """The id of a key of `special_tokens_map`, such as "eos_token"."""
+        return self.token_to_id(self.special_tokens_map[role]) if role in self.special_tokens_map else None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return list(self._encoding([text], add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int], *, clean_up: bool = True) -> str:
+        """`clean_up` follows `clean_up_tokenization_spaces`. An id that the vocabulary lacks has no text."""
+        text = str(self.backend_tokenizer.decode(list(ids), skip_special_tokens=False))
+        return self.clean_up_tokenization(text) if clean_up else text
+
+    def clean_up_tokenization(self, text: str) -> str:
+        for spaced in _SPACED if self.clean_up_tokenization_spaces else ():
             text = text.replace(spaced, spaced.strip())
         return text
 
-    def _id_of(self, role: str) -> int | None:
-        return self._inner.token_to_id(self._roles[role]) if role in self._roles else None
+    def tokenize(self, text: str, pair: str | None = None, *, add_special_tokens: bool = True) -> Tokens:
+        """The tokens' texts are cut from `text` and `pair` themselves, so they are the user's own characters.
 
-    def _split_special_tokens(self) -> None:
-        if self._settings.get("split_special_tokens"):
-            self._inner.encode_special_tokens = True
+        With a pair, what comes before its first token is in the first segment.
+        """
+        given = [text] if pair is None else [text, pair]
+        encoding = self._encoding(given, add_special_tokens)
+        ids, sequences, offsets, pieces = encoding.ids, encoding.sequence_ids, encoding.offsets, encoding.tokens
+        cuts = []
+        for number, each in enumerate(given):
+            own = [sequence == number for sequence in sequences]
+            if pair is not None and not any(own):
+                raise PromptError(f"{('the prompt', 'pair')[number]} is empty: it has no tokens")
+            cuts.append(iter(_partition(each, list(compress(offsets, own)), list(compress(pieces, own)))))
+        texts = [
+            self.decode([token], clean_up=False) if sequence is None else next(cuts[sequence])
+            for token, sequence in zip(ids, sequences, strict=True)
+        ]
+        tokens = Tokens(ids, texts, is_template=[sequence is None for sequence in sequences])
+        if pair is None:
+            return tokens
+        start = sequences.index(1)
+        return tokens._replace(types=encoding.type_ids, segments=[0] * start + [1] * (len(ids) - start))
 
-    def _tokens(self, text: str, special_tokens: bool = True) -> Tokens:
-        """The texts are cut from `text` itself by the tokens' offsets, so they are the user's own characters."""
-        return self._cut(self._encoded([text], special_tokens), [text])
-
-    def _pair(self, first: str, second: str) -> Tokens:
-        """What comes before the second text's first token goes with the first text."""
-        encoding = self._encoded([first, second], True)
-        if empty := {0, 1} - set(encoding.sequence_ids):
-            raise PromptError(f"{('the prompt', 'pair')[min(empty)]} is empty: it has no tokens")
-        start = encoding.sequence_ids.index(1)
-        segments = [0] * start + [1] * (len(encoding.ids) - start)
-        return self._cut(encoding, [first, second])._replace(types=encoding.type_ids, segments=segments)
-
-    def _encoded(self, texts: Sequence[str], special_tokens: bool) -> Any:
-        try:
-            for text in texts:
-                text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
-        return self._inner.encode(*texts, add_special_tokens=special_tokens)
-
-    def _cut(self, encoding: Any, given: Sequence[str]) -> Tokens:
-        ids, texts, done, last = encoding.ids, [], [0] * len(given), {}
-        for token, (_, end), sequence in zip(ids, encoding.offsets, encoding.sequence_ids, strict=True):
-            if sequence is None:  # added around the text
-                texts.append(self._spelt([token]))
-            else:
-                last[sequence] = len(texts)
-                texts.append(given[sequence][done[sequence] : end])
-                done[sequence] = max(done[sequence], end)
-        for sequence, index in last.items():
-            texts[index] += given[sequence][done[sequence] :]
-        return Tokens(ids, texts, is_template=[sequence is None for sequence in encoding.sequence_ids])
-
-    def _texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
-        """The texts of ids that did not come from a text."""
-        stream, texts, first = TextStream(self, after), [""] * len(ids), 0
+    def token_texts(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
+        """The text of each of `ids`, which did not come from a text and follow the ids `after`."""
+        stream, texts, opener = TextStream(self, after), [""] * len(ids), None
         for index, token in enumerate(ids):
-            if text := stream.add(token) + (stream.flush() if index == len(ids) - 1 else ""):
-                texts[first], first = text, index + 1
+            text = stream.add(token)
+            if text and opener is not None:  # it starts with the character that an earlier token opened
+                size = len(text) - len(text.lstrip(_INCOMPLETE)) or 1
+                texts[opener], text, opener = texts[opener] + text[:size], text[size:], None
+            texts[index] = text
+            if opener is None and stream.pending():
+                opener = index
+        if opener is not None:
+            texts[opener] += stream.flush()
         return texts
 
+    def exceeds(self, text: str, max_tokens: int) -> bool:
+        """Whether `text` is sure to have more than `max_tokens` tokens. False leaves it open.
 
-def _from_file(source: Source, settings: TokenizerSettings) -> Any:
-    if (path := source.file(settings.file_name)) is None:
-        return None
-    import tokenizers
+        It stops reading at about that many tokens, so that its time and memory do not grow with the text.
+        """
+        if len(text) <= max(_CHUNK, max_tokens // 2):
+            return False
+        _check_unicode(text)
 
+        @cache
+        def count(chunk: str) -> int:
+            (encoding,) = self.backend_tokenizer.encode_batch_fast([chunk], add_special_tokens=False)
+            return max(0, len(encoding) - _TOKENS_PER_CUT)
+
+        totals = accumulate(count(text[start : start + _CHUNK]) for start in range(0, len(text), _CHUNK))
+        return any(total > max_tokens for total in totals)
+
+    def _encoding(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
+        for text in texts:
+            _check_unicode(text)
+        return self.backend_tokenizer.encode(*texts, add_special_tokens=add_special_tokens)
+
+
+def _check_unicode(text: str) -> None:
     try:
-        inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise CheckpointError(f"{path} is truncated or is not a tokenizer: {error}") from error
-    try:
-        settings.amend(inner)
-        settings.add_tokens(inner)
-    except Exception as error:
-        raise CheckpointError(
-            f"an option or an added token in tokenizer_config.json, special_tokens_map.json or added_tokens.json is "
-            f"malformed ({type(error).__name__}: {error})"
-        ) from error
-    return inner
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the text is not valid Unicode at character {error.start}") from None
+
+
+def _partition(text: str, offsets: Sequence[tuple[int, int]], pieces: Sequence[str]) -> list[str]:
+    """Share `text` out among its tokens, whose offsets may overlap or leave gaps.
+
+    In a gap, whitespace goes to the next token, and what comes before it, such as a stripped accent, to the last.
+    """
+    cuts = [0]
+    for piece, ((_, end), (start, _)) in zip(pieces, pairwise(offsets), strict=False):
+        if start > end:
+            end += len(_NOT_SPACE.findall(text, end, start)[0])
+        elif piece in _SPACE_TOKENS:  # a space that the tokenizer adds has the offsets of the character after it
+            end = start
+            if piece == "\u2581" and len(cuts) > 1 and end > cuts[-1]:
+                # It opens the next word, which only one space or none shows. So other whitespace ends the word before.
+                cuts[-1] = end - (text[end - 1] == " ") if text[end - 1].isspace() else cuts[-1]
+        cuts.append(max(end, cuts[-1]))
+    return [text[start:end] for start, end in pairwise([*cuts, len(text)])] if offsets else []
 
 
 class TextStream:
     """Decodes a token at a time, holding back the bytes of a character until it is whole."""
 
     _CONTEXT = 4  # a token's leading space can depend on what it follows
+    _MOST_HELD = 16  # after so many tokens with no whole character, the bytes are invalid
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int]) -> None:
-        self._decode, self._held = tokenizer._spelt, list[int]()
+        self._tokenizer, self._held, self._released, self._waited = tokenizer, list[int](), 0, 0
+        last = list(islice(filter(self._is_known, reversed(after)), self._CONTEXT))[::-1]
         # With byte fallback, half a character would spoil every byte that follows it.
-        tails = [list(after[start:]) for start in range(-self._CONTEXT, 0)]
-        self._shown = next((tail for tail in tails if "\ufffd" not in self._decode(tail)), tails[0])
+        tails = [last[start:] for start in range(-self._CONTEXT, 0)]
+        self._context = next((tail for tail in tails if _INCOMPLETE not in self._decode(tail)), last)
 
     def add(self, token: int) -> str:
+        if not self._is_known(token):
+            return ""
         self._held.append(token)
-        unfinished = len(self._held) < 16 and self._decode(self._held).endswith("\ufffd")
-        return "" if unfinished else self.flush()
+        whole = (pending := self.pending()).rstrip(_INCOMPLETE)
+        self._waited = 0 if whole else self._waited + 1
+        if whole == pending or self._waited == self._MOST_HELD:
+            return self.flush()
+        self._released += len(whole)
+        return whole
 
-    def held(self) -> str:
-        before, both = self._decode(self._shown), self._decode(self._shown + self._held)
-        return both[len(before) :] if both.startswith(before) else self._decode(self._held)
+    def pending(self) -> str:
+        """What `flush` would give."""
+        before, both = self._decode(self._context), self._decode(self._context + self._held)
+        return (both[len(before) :] if both.startswith(before) else self._decode(self._held))[self._released :]
 
     def flush(self) -> str:
-        text = self.held()
-        self._shown, self._held = self._held or self._shown, []
+        text = self.pending()
+        self._context, self._held, self._released, self._waited = self._held or self._context, [], 0, 0
         return text
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up=False)
+
+    def _is_known(self, token: int) -> bool:
+        """A model's vocabulary is often padded beyond its tokenizer's."""
+        return self._tokenizer.backend_tokenizer.id_to_token(token) is not None

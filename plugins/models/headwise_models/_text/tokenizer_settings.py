@@ -6,12 +6,13 @@ The files rank as they do in transformers. Where they are silent, tokenizer.json
 import json
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from headwise_models._checkpoints.source import Source
 
 WORDPIECE_KINDS = ("BertTokenizer", "DistilBertTokenizer")
+_UNIGRAM_KINDS = ("T5Tokenizer", "XLMRobertaTokenizer", "CamembertTokenizer")
 _PLAIN_KINDS = ("PreTrainedTokenizer", "TokenizersBackend")  # these have no options of their own
 _FAMILY_KINDS = {
     "bert": "BertTokenizer",
@@ -81,23 +82,23 @@ class TokenizerSettings:
         """The text of a token such as "sep_token", or what this kind of tokenizer has where the files are silent."""
         return _text(self.values[role] if role in self.values else _DEFAULT_TOKENS.get(self.kind, {}).get(role))
 
-    def named_tokens(self, inner: Any) -> dict[str, Any]:
+    def named_tokens(self, backend: Any) -> dict[str, Any]:
         """Each token that has a role, as the files give it. A default counts only if the vocabulary has it."""
         defaults = _DEFAULT_TOKENS.get(self.kind, {})
         named: dict[str, Any] = dict.fromkeys(_ROLES)
-        named |= {role: text for role, text in defaults.items() if inner.token_to_id(text) is not None}
+        named |= {role: text for role, text in defaults.items() if backend.token_to_id(text) is not None}
         named |= {key: token for key, token in self.values.items() if key.endswith("_token")}
         if isinstance(extra := self.values.get("extra_special_tokens"), Mapping):
             named |= extra
         return {role: _fields(token) for role, token in named.items() if _text(token)}
 
-    def add_tokens(self, inner: Any) -> None:
+    def add_tokens(self, backend: Any) -> None:
         """Each new token takes the next free id."""
-        named = list(self.named_tokens(inner).values())
+        named = list(self.named_tokens(backend).values())
         extra = self.values.get("extra_special_tokens")
         extra = extra if extra and isinstance(extra, list) else self.values.get("additional_special_tokens") or []
         special = [*named, *map(_fields, extra)]
-        had = {token.content: token for token in inner.get_added_tokens_decoder().values()}
+        had = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         if "added_tokens_decoder" in self.values:
             roles = {token["content"] for token in named}
             listed = {int(index): token for index, token in self.values["added_tokens_decoder"].items()}
@@ -111,38 +112,37 @@ class TokenizerSettings:
             if token["content"] not in had:
                 changed.append(had.setdefault(token["content"], _added(token, True)))
         if changed:
-            inner.add_tokens(changed)
-        if moved := [(index, t.content) for index, t in numbered.items() if inner.token_to_id(t.content) != index]:
+            backend.add_tokens(changed)
+        if moved := [(index, t.content) for index, t in numbered.items() if backend.token_to_id(t.content) != index]:
             index, text = moved[0]
             warnings.warn(
-                f"the added token {text!r} is listed with the id {index}, but has {inner.token_to_id(text)}, as it "
+                f"the added token {text!r} is listed with the id {index}, but has {backend.token_to_id(text)}, as it "
                 "does in transformers; the tokenizer's files do not agree",
                 stacklevel=2,
             )
 
-    def amend(self, inner: Any) -> None:
+    def amend(self, backend: Any) -> None:
         """Set the options of this kind of tokenizer on what was read from tokenizer.json."""
-        from tokenizers import models
+        from tokenizers import models, pre_tokenizers
 
         if self._family == "mistral":  # whatever class it names, transformers takes its tokenizer.json as written
-            self._fix_mistral(inner)
+            self._fix_mistral(backend)
         elif self.kind in _PLAIN_KINDS:
             return
-        elif self.kind == "T5Tokenizer" and isinstance(inner.model, models.Unigram):
-            self._space_before_words(inner)
-        elif isinstance(inner.model, models.WordPiece):
+        elif self.kind in _UNIGRAM_KINDS and isinstance(backend.model, models.Unigram):
+            self._space_before_words(backend)
+        elif isinstance(backend.model, models.WordPiece):
             asked = self.values.keys() & {"do_lower_case", "strip_accents", "tokenize_chinese_chars"}
             is_bert = self.kind in WORDPIECE_KINDS
             if asked or (is_bert and "tokenizer_class" in self.values):
-                inner.normalizer = self.bert_normalizer()
+                backend.normalizer = self.bert_normalizer()
             if is_bert and self.values.keys() & {"tokenizer_class", "sep_token", "cls_token"}:
-                inner.post_processor = self.bert_ends(inner) or inner.post_processor
-        elif byte_level := [step for step in _steps(inner.pre_tokenizer) if step["type"] == "ByteLevel"]:
-            spaced = self.values.get("add_prefix_space")
-            if spaced not in (None, byte_level[0]["add_prefix_space"]) and self.kind != "LlamaTokenizer":
-                self._space_before_bytes(inner, bool(spaced), byte_level[0]["use_regex"])
+                backend.post_processor = self.bert_ends(backend) or backend.post_processor
+        elif byte_level := _steps(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+            if (spaced := self.values.get("add_prefix_space")) is not None and self.kind != "LlamaTokenizer":
+                self._space_before_bytes(backend, byte_level, bool(spaced))
         elif self.values.get("add_prefix_space") is not None or self.values.get("legacy") is not None:
-            self._space_before_pieces(inner)
+            self._space_before_pieces(backend)
 
     def bert_normalizer(self) -> Any:
         from tokenizers.normalizers import BertNormalizer
@@ -153,57 +153,53 @@ class TokenizerSettings:
             lowercase=self.values.get("do_lower_case", True),
         )
 
-    def bert_ends(self, inner: Any) -> Any:
+    def bert_ends(self, backend: Any) -> Any:
         """What puts `cls_token` before a text and `sep_token` after it; None if the vocabulary lacks either."""
         from tokenizers.processors import BertProcessing
 
         texts = self.token("sep_token") or "", self.token("cls_token") or ""
-        ends = [(text, inner.token_to_id(text)) for text in texts]
+        ends = [(text, backend.token_to_id(text)) for text in texts]
         return None if any(token is None for _, token in ends) else BertProcessing(*ends)
 
-    def _space_before_bytes(self, inner: Any, spaced: bool, cuts: bool) -> None:
+    def _space_before_bytes(self, backend: Any, steps: list[Any], spaced: bool) -> None:
         from tokenizers.pre_tokenizers import ByteLevel
 
-        if cuts:
-            inner.pre_tokenizer = ByteLevel(spaced)
-            return
-        for step in [inner.pre_tokenizer] if isinstance(inner.pre_tokenizer, ByteLevel) else inner.pre_tokenizer:
-            if isinstance(step, ByteLevel):
-                step.add_prefix_space = spaced
+        if steps[0].use_regex and steps[0].add_prefix_space != spaced:
+            backend.pre_tokenizer = ByteLevel(spaced)
+        for step in steps:
+            step.add_prefix_space = spaced
 
-    def _space_before_pieces(self, inner: Any) -> None:
+    def _space_before_pieces(self, backend: Any) -> None:
         """SentencePiece's space goes before the text, and with `legacy` also after each special token."""
         from tokenizers import decoders, pre_tokenizers
 
         spaced = self.values.get("add_prefix_space") is not False
-        if self.kind in ("LlamaTokenizer", "CodeLlamaTokenizer") and inner.token_to_id("▁") is not None:
+        if self.kind in ("LlamaTokenizer", "CodeLlamaTokenizer") and backend.token_to_id("▁") is not None:
             everywhere = self.values.get("legacy") and self.kind == "LlamaTokenizer"
             scheme = "never" if not spaced else "always" if everywhere else "first"
-            inner.normalizer, inner.pre_tokenizer = None, pre_tokenizers.Metaspace("▁", scheme, False)
+            backend.normalizer, backend.pre_tokenizer = None, pre_tokenizers.Metaspace("▁", scheme, False)
             steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-            inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * spaced)
-        elif not spaced and any(step.get("prepend_scheme", "never") != "never" for step in _steps(inner.pre_tokenizer)):
-            warnings.warn(
-                f"add_prefix_space=false is not implemented for {self.kind}, and tokenizer.json, which is followed, "
-                "puts a space before a text; give token ids if the model needs none",
-                stacklevel=2,
-            )
+            backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * spaced)
+        elif not spaced:
+            for step in _steps(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+                step.prepend_scheme = "never"
 
-    def _space_before_words(self, inner: Any) -> None:
+    def _space_before_words(self, backend: Any) -> None:
         """As in SentencePiece, any run of whitespace only parts two words, and none is left at the end."""
         from tokenizers.pre_tokenizers import Metaspace, Sequence, WhitespaceSplit
 
-        inner.pre_tokenizer = Sequence([WhitespaceSplit(), Metaspace("▁", "always", True)])
+        spaced = self.kind == "T5Tokenizer" or self.values.get("add_prefix_space") is not False
+        backend.pre_tokenizer = Sequence([WhitespaceSplit(), Metaspace("▁", "always" if spaced else "never", True)])
 
-    def _fix_mistral(self, inner: Any) -> None:
+    def _fix_mistral(self, backend: Any) -> None:
         """Some large vocabularies were published with a wrong pattern, which transformers 5 mends when it saves."""
         from tokenizers import Regex, pre_tokenizers
 
         is_old = str(self._config.get("transformers_version") or "4").startswith(("3", "4"))
-        if self.values.get("fix_mistral_regex") and is_old and inner.get_vocab_size() > 100_000:
-            cut, steps = pre_tokenizers.Split(Regex(_MISTRAL_PIECES), "isolated"), inner.pre_tokenizer
-            rest = list(inner.pre_tokenizer)[1:] if isinstance(steps, pre_tokenizers.Sequence) else [steps]
-            inner.pre_tokenizer = pre_tokenizers.Sequence([cut, *rest])
+        if self.values.get("fix_mistral_regex") and is_old and backend.get_vocab_size() > 100_000:
+            cut, steps = pre_tokenizers.Split(Regex(_MISTRAL_PIECES), "isolated"), backend.pre_tokenizer
+            rest = list(backend.pre_tokenizer)[1:] if isinstance(steps, pre_tokenizers.Sequence) else [steps]
+            backend.pre_tokenizer = pre_tokenizers.Sequence([cut, *rest])
 
 
 def _fields(token: Any) -> Any:
@@ -223,8 +219,9 @@ def _added(fields: Mapping[str, Any], has_role: bool) -> Any:
     return AddedToken(fields["content"], **(flags | {"special": True} if has_role else flags))
 
 
-def _steps(pre_tokenizer: Any) -> Iterator[dict[str, Any]]:
-    pending = [] if pre_tokenizer is None else [json.loads(pre_tokenizer.__getstate__())]
-    while pending:
-        yield (step := pending.pop())
-        pending += step.get("pretokenizers", [])
+def _steps(pre_tokenizer: Any, kind: type) -> list[Any]:
+    """Those of a pre-tokenizer's steps that are of this kind. Changing one changes the tokenizer."""
+    from tokenizers.pre_tokenizers import Sequence
+
+    steps: Any = pre_tokenizer if isinstance(pre_tokenizer, Sequence) else [pre_tokenizer]
+    return [step for step in steps if isinstance(step, kind)]
