@@ -137,3 +137,14 @@ def test_a_substituted_projection_runs_and_its_missing_rule_is_named(rng):
 def test_a_bad_config_names_its_option(options):
     with pytest.raises(hw.ConfigError, match=list(options)[-1]):
         hw.LRPConfig(**options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sigmoid_gate_at_its_pole_gives_the_relevance_of_float64(seed):
+    x, found = np.random.default_rng(seed).normal(size=(1, 9, 16)), []
+    for dtype in ("float32", "float64"):
+        layer = hw.MultiHeadAttention(16, 2, causal=True, bias=False, output_gate=True, seed=seed, dtype=dtype)
+        weight = layer.gate_proj.weight.data
+        weight -= np.outer(weight @ x[0, -1], x[0, -1] / (x[0, -1] @ x[0, -1]))  # the last token's gates are all near 0
+        found.append(layer.propagate_relevance(layer(x.astype(dtype)) ** 2))
+    assert relative_error(*found) < 1e-4

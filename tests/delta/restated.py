@@ -156,5 +156,5 @@ def _qwen_attention(x, w, config, norm, rule):
     scores = share(scores, 0.5) if rule == "attnlrp" else scores
     weights = scores.masked_fill(torch.ones(length, length).triu(1).bool(), -torch.inf).softmax(-1)
     context = share(weights @ v, 0.5) if rule == "attnlrp" else held(weights, rule) @ v
-    opening = gate.sigmoid() if rule is None else gate * (gate.sigmoid() / gate).detach()
-    return gated(opening, context, rule).transpose(1, 2).flatten(2) @ w["o_proj.weight"].T
+    opening = gate.sigmoid() if rule is None else gate.sigmoid().detach()
+    return (opening * context).transpose(1, 2).flatten(2) @ w["o_proj.weight"].T

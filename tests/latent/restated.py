@@ -195,7 +195,7 @@ def _experts(rules, layer, x):
     """Every expert runs on every token, and the chosen ones are picked out afterwards."""
     router, chosen = layer.gate, layer.gate(x.detach())[2][None]
     logits = rules.project(x, router.weight)
-    if hasattr(router, "e_score_correction_bias"):
+    if is_sigmoid := hasattr(router, "e_score_correction_bias"):
         weights = rules.pointwise(torch.sigmoid, logits).gather(-1, chosen)
         if router.norm_topk_prob:
             weights = rules.scaled(weights, 1 / rules.constant(weights.sum(-1, keepdim=True)))
@@ -204,5 +204,6 @@ def _experts(rules, layer, x):
     pairs = zip(layer.experts.gate_up_proj, layer.experts.down_proj, strict=True)
     outputs = torch.stack([_swiglu(rules, x, *gate_up.chunk(2), down) for gate_up, down in pairs], 2)
     weights = rules.scaled(weights, router.routed_scaling_factor)
-    terms = rules.gated(torch.mul, weights[..., None], outputs.take_along_dim(chosen[..., None], 2))
+    picked, weights = outputs.take_along_dim(chosen[..., None], 2), weights[..., None]
+    terms = rules.scaled(picked, rules.constant(weights)) if is_sigmoid else rules.gated(torch.mul, weights, picked)
     return rules.linear(torch.add, rules.linear(lambda t: t.sum(2), terms), _dense(rules, layer.shared_experts, x))

@@ -18,17 +18,8 @@ from headwise_conformance._checks import (
 )
 from headwise_conformance._oracle.multi_head import MultiHead
 from headwise_conformance._oracle.pointwise import Rope
-from headwise_conformance._subjects import Hosts, Layer
+from headwise_conformance._subjects import Layer
 from headwise_conformance._trial import Trial
-
-
-class _Layer(Layer):
-    def draw(self, trial: Trial) -> Hosts:
-        hosts = super().draw(trial)
-        if "gate_proj.bias" in hosts:  # sigmoid(0) is not 0, so relevance is ill-conditioned at a gate near 0
-            hosts["gate_proj.weight"] = trial.rounded(hosts["gate_proj.weight"] / 2)
-            hosts["gate_proj.bias"] = trial.rng.choice([-1.5, 1.5], hosts["gate_proj.bias"].shape)
-        return hosts
 
 
 def _layer(name: str, length: int = 7, rope: dict[str, Any] | None = None, **options: Any) -> Layer:
@@ -39,7 +30,7 @@ def _layer(name: str, length: int = 7, rope: dict[str, Any] | None = None, **opt
         rotation = None if rope is None else hw.RoPE(**rope, **place)
         return hw.MultiHeadAttention(10, 6, num_kv_heads=2, head_dim=8, rope=rotation, **options, **place, **more)
 
-    return _Layer(f"multi_head.{name}", build, (2, length, 10))
+    return Layer(f"multi_head.{name}", build, (2, length, 10))
 
 
 def _anchor(layer: Layer, **options: Any) -> None:

@@ -61,10 +61,7 @@ class MultiHead:
 
     def shares(self, relevance: Matrix, rule: Rule) -> dict[str, Matrix]:
         """The relevance of x, and of any memory."""
-        r_merged, branches = self._back("out_proj", self.merged, relevance, rule), []
-        if "gate_proj.weight" in self.weights and not rule.hold_gates:  # half to each factor
-            r_merged = [[r / 2 for r in row] for row in r_merged]
-            branches.append(self._back("gate_proj", self.x, r_merged, rule))
+        r_merged, branches = self._back("out_proj", self.merged, relevance, rule), []  # an output gate is held
         shares = self.attention.relevance(split_heads(r_merged, len(self.q)), rule)
         for name, inputs, arriving in (("q", self.q, shares.q), ("k", self.k, shares.k), ("v", None, shares.v)):
             if self.rope and inputs:

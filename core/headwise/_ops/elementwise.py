@@ -64,7 +64,10 @@ class ActivationOp(Op):
 
 
 class GateOp(Op):
-    """`f(gate) * up`. Each factor gets half of the relevance; under CP-LRP `up` gets it all."""
+    """`f(gate) * up`. Each factor gets half of the relevance; under CP-LRP `up` gets it all.
+
+    A sigmoid gate is always held constant. Its half would be divided by `gate`, and `sigmoid(x) / x` has a pole at 0.
+    """
 
     def __init__(self, kind: str) -> None:
         self.kind = one_of("kind", kind, ACTIVATIONS)
@@ -77,9 +80,12 @@ class GateOp(Op):
         return walk.backend.gated_activation_backward(grad, self.gate, self.up, self.kind, False)
 
     def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
-        if walk.holds_gates:
+        if self._is_held(walk):
             return None, walk.backend.gated_activation(walk.backend.widen(self.gate), grad, self.kind)
         return walk.backend.gated_activation_backward(grad, self.gate, self.up, self.kind, True)
 
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        return (None, relevance) if walk.holds_gates else (relevance * 0.5,) * 2
+        return (None, relevance) if self._is_held(walk) else (relevance * 0.5,) * 2
+
+    def _is_held(self, walk: Walk) -> bool:
+        return walk.holds_gates or self.kind == "sigmoid"

@@ -93,12 +93,12 @@ class DispatchOp(LayoutOp):
 class MixOp(Op):
     """Weights (T, K) and the experts' outputs -> each token's weighted sum, (T, D).
 
-    The sum follows the epsilon rule. Of each term's relevance, the weight and the expert get half; under CP-LRP the
-    expert gets it all.
+    The sum follows the epsilon rule. Of each term's relevance, the weight and the expert get half. The expert gets it
+    all under CP-LRP, and with `holds_weights`, which is for a sigmoid router.
     """
 
-    def __init__(self, assignment: Assignment) -> None:
-        self.assignment = assignment
+    def __init__(self, assignment: Assignment, holds_weights: bool) -> None:
+        self.assignment, self.holds_weights = assignment, holds_weights
 
     def forward(self, tape: Tape, weights: Array, *outputs: Array) -> Array:
         self.weights, self.outputs = weights[..., None], self.assignment.by_token(outputs)
@@ -112,10 +112,10 @@ class MixOp(Op):
         return self._signals(walk, wide * self.outputs, walk.backend.cast(wide * self.weights, grad.dtype))
 
     def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
-        return self.gradient(walk, grad if walk.holds_gates else grad * 0.5)
+        return self.gradient(walk, grad if self._is_held(walk) else grad * 0.5)
 
     def relevance(self, walk: Walk, relevance: Array) -> Signals:
-        share = walk.over(relevance if walk.holds_gates else relevance * 0.5, self.total)
+        share = walk.over(relevance if self._is_held(walk) else relevance * 0.5, self.total)
         terms = share[:, None, :] * self.weights * self.outputs
         return self._signals(walk, terms, terms)
 
@@ -123,4 +123,7 @@ class MixOp(Op):
         """From two arrays (T, K, D), one signal for each input."""
         xp = walk.backend.xp
         parts = self.assignment.by_expert(xp.reshape(on_outputs, (-1, on_outputs.shape[2])), self.assignment.pairs)
-        return None if walk.holds_gates else xp.sum(on_weights, axis=2), *parts
+        return None if self._is_held(walk) else xp.sum(on_weights, axis=2), *parts
+
+    def _is_held(self, walk: Walk) -> bool:
+        return walk.holds_gates or (self.holds_weights and walk.kind is not Pass.GRADIENT)

@@ -78,7 +78,8 @@ class Experts(Part):
         weights = tape.apply("weights", RoutingWeightsOp(assignment, routing.normalize, routing.scale), scores)
         inputs = zip(assignment.experts, tape.apply_many(None, DispatchOp(assignment), tokens, axes=()), strict=True)
         outputs = [tape.run(f"experts.{index}", self.experts[index], rows) for index, rows in inputs]
-        routed = reshape(tape, tape.apply("routed", MixOp(assignment), weights, *outputs), *x.shape, axes=_TOKENS)
+        mixed = tape.apply("routed", MixOp(assignment, routing.scoring == "sigmoid"), weights, *outputs)
+        routed = reshape(tape, mixed, *x.shape, axes=_TOKENS)
         if self.shared_experts is None:
             return routed
         return tape.apply("sum", AddOp(), routed, tape.run("shared_experts", self.shared_experts, x))
