@@ -26,12 +26,16 @@ class Pass(Enum):
 
 @dataclass
 class Walk:
-    """What a rule may know of the reverse pass that calls it. `wants` says which inputs need a signal."""
+    """What a rule may know of the reverse pass that calls it.
+
+    `wants` says which inputs need a signal. `residual_gamma` is the config's at a residual sum, and 0 at any other op.
+    """
 
     backend: Backend
     kind: Pass
     config: LRPConfig
     wants: Sequence[bool] = ()
+    residual_gamma: float = 0.0
 
     @property
     def holds_gates(self) -> bool:
@@ -59,6 +63,8 @@ class Op:
     operands: Sequence[Array] = ()
     results: Sequence[Array] = ()
     _recorded = False
+    _is_sum: ClassVar[bool] = False
+    _only_moves: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "forward" in vars(cls) and hasattr(super(cls, cls), "forward"):  # inherited rules are for another function

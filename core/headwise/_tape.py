@@ -7,15 +7,15 @@ on the way back.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from enum import Enum
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 from headwise._errors import ConfigError, ShapeError, StateError
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
-from headwise._op import Op, Rule, Signals, Walk
-from headwise._op import Pass as Pass  # headwise-torch 0.1.0 imports it from here
+from headwise._op import Op, Pass, Rule, Signals, Walk
 from headwise._parameter import Parameter
 from headwise._stages import Axes, Role, Stage
 from headwise.backend import Array, Backend
@@ -28,7 +28,8 @@ class Keep(Enum):
 
     NOTHING = 0
     MODIFIED_GRADIENT = 1  # no weight gradients and no denominators, so most inputs and outputs can be let go
-    EVERYTHING = 2
+    RESIDUAL_SUMS = 2  # the same, and the terms of each sum, which the residual rule reads
+    EVERYTHING = 3
 
 
 class Value:
@@ -70,6 +71,8 @@ class Observer:
 class MarkOp(Op):
     """Changes nothing. It makes a stage of a value that is none yet."""
 
+    _only_moves = True
+
     def forward(self, tape: Tape, x: Array) -> Array:
         return x
 
@@ -89,6 +92,7 @@ class _Scope(NamedTuple):
     name: str = ""
     role: Role | None = None
     layer: int | None = None
+    is_stage: bool = False  # the name is another stage's, so the module's result needs one of its own
 
     def inner(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name and name else self.name or name
@@ -113,12 +117,14 @@ class Reversed(NamedTuple):
 class Tape:
     """Args:
         observers: they see each stage, in this order.
-        recompute: keep only each block's inputs, and run the block again on the way back. It serves no weight gradient.
+        recompute: the indices of the blocks that keep only their inputs, and run again on the way back. They serve no
+            weight gradient.
         step: called after each block.
 
     Attributes:
         recording: whether any reverse pass may follow.
         keeps_everything: whether the true gradient and the exact rules may, and not only the gradient form.
+        keeps_sums: whether the residual rule may.
         cached: whether a cache took part, which rules out reverse passes.
         replaying: whether this is a block's second run, under `recompute`.
     """
@@ -129,11 +135,12 @@ class Tape:
         keep: Keep = Keep.EVERYTHING,
         observers: Sequence[Observer] = (),
         *,
-        recompute: bool = False,
+        recompute: Container[int] = (),
         step: Callable[[], None] = lambda: None,
     ) -> None:
         self.backend, self.observers = backend, observers
         self.recording, self.keeps_everything = keep is not Keep.NOTHING, keep is Keep.EVERYTHING
+        self.keeps_sums = keep in (Keep.RESIDUAL_SUMS, Keep.EVERYTHING)
         self.cached = self.replaying = False
         self._keep, self._recompute, self._step = keep, recompute, step
         self._scope = _Scope()
@@ -181,7 +188,8 @@ class Tape:
             )
         stage, rule = _UNKNOWN, None
         if self.observers and name is not None:
-            own = self._scope.inner(name) or type(op).__name__.removesuffix("Op").lower()
+            is_nameless = not name and (self._scope.is_stage or not self._scope.name)
+            own = self._scope.inner(type(op).__name__.removesuffix("Op").lower() if is_nameless else name)
             stage = Stage(own, role or (None if name else self._scope.role) or Role.OTHER, self._scope.layer)
             rule = next(filter(None, (each.rule(own, stage.role, op) for each in self.observers)), None)
             stage = stage._replace(source=next((v._stage.source for v in values if v and v._stage is not _UNKNOWN), 0))
@@ -216,11 +224,15 @@ class Tape:
             return module._wiring()(self, *values, **options)
         return self._within(_Scope(self._scope.inner(name), role, self._scope.layer), module, *values, **options)
 
+    def run_under(self, stage: Stage, module: _Wired, *values: Any, **options: Any) -> Value:
+        """For an observer: run a module that is no part of the network. Its stages are named under `stage`."""
+        return self._within(_Scope(stage.name, None, stage.layer, True), module, *values, **options)
+
     def block(self, name: str, index: int, module: _Wired, x: Value, **options: Any) -> Value:
         """Run a network's layer `index`. Its result is that layer's output."""
         layer = index if self._scope.layer is None else self._scope.layer
         scope = _Scope(self._scope.inner(name), Role.BLOCK_OUTPUT, layer)
-        if self._recompute and self.recording:
+        if self.recording and index in self._recompute:
             given = {"x": x} | {key: value for key, value in options.items() if isinstance(value, Value)}
             rest = {key: value for key, value in options.items() if key not in given}
             x = self.apply(None, _RecomputeOp(scope, module, given, rest), *given.values())
@@ -268,6 +280,7 @@ class Tape:
         wanted = self._downstream_of({*asked, *trainable.values()})
         walk = Walk(self.backend, kind, config)
         arrived: dict[int | None, Array] = {}
+        residuals = self._residual_sums() if config.residual_gamma and kind is not Pass.GRADIENT else ()
 
         def add(slot: int | None, signal: Array | None) -> None:
             if signal is not None and slot in wanted:  # at a fork, the branches add up
@@ -279,6 +292,7 @@ class Tape:
             signals = tuple(arrived.get(slot) if slot in asked else arrived.pop(slot, None) for slot in entry.outputs)
             if any(signal is not None for signal in signals) and not wanted.isdisjoint(entry.inputs):
                 walk.wants = [slot in wanted for slot in entry.inputs]
+                walk.residual_gamma = config.residual_gamma if entry.op in residuals else 0.0
                 with self.backend.guard():
                     for slot, signal in zip(entry.inputs, self._back(walk, entry, signals), strict=True):
                         add(slot, signal)
@@ -328,6 +342,21 @@ class Tape:
         for observer in reversed(observers):
             signals = observer.leaving(walk, stage, op, signals)
         return signals
+
+    def _residual_sums(self) -> set[Op]:
+        """The sums of which one term was computed from the other, whatever rearranging lies between."""
+        if not self.keeps_sums:
+            raise StateError("this tape did not keep the terms of its sums, which residual_gamma needs")
+        origins, ancestors, found = dict[int, int](), dict[int, int](), set[Op]()  # ancestors has a bit for each slot
+        for entry in self._entries:
+            live = [origins.get(slot, slot) for slot in entry.inputs if slot is not None]
+            if entry.op._only_moves and len(live) == 1:
+                origins |= dict.fromkeys(entry.outputs, live[0])
+                continue
+            if entry.op._is_sum and len(live) == 2 and ancestors.get(max(live), 0) >> min(live) & 1:
+                found.add(entry.op)
+            ancestors |= dict.fromkeys(entry.outputs, reduce(or_, (ancestors.get(s, 0) | 1 << s for s in live), 0))
+        return found
 
     def _downstream_of(self, slots: set[int | None]) -> set[int | None]:
         slots.discard(None)

@@ -2,7 +2,7 @@
 
 from headwise._modules.initializer import Initializer
 from headwise._modules.padding import Padding, attention_over
-from headwise._op import Op, Rule, Signals, Walk
+from headwise._op import Op, Pass, Rule, Signals, Walk
 from headwise._ops.attention import AttentionOp
 from headwise._ops.elementwise import ActivationOp, AddOp, GateOp, MultiplyOp
 from headwise._ops.gather import take
@@ -21,8 +21,8 @@ from headwise._ops.linear import LinearOp
 from headwise._ops.mean import MeanOp
 from headwise._ops.softmax import SoftmaxOp
 from headwise._rules import Gamma, TrueGradient
-from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._stages import Role, Stage
+from headwise._tape import Keep, MarkOp, Observer, Tape, Value
 
 __all__ = [
     "ActivationOp",
@@ -31,16 +31,21 @@ __all__ = [
     "Gamma",
     "GateOp",
     "Initializer",
+    "Keep",
     "LayoutOp",
     "LinearOp",
+    "MarkOp",
     "MeanOp",
     "MultiplyOp",
+    "Observer",
     "Op",
     "Padding",
+    "Pass",
     "Role",
     "Rule",
     "Signals",
     "SoftmaxOp",
+    "Stage",
     "Tape",
     "TrueGradient",
     "Value",

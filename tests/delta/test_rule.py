@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import headwise as hw
 from delta import restated
-from headwise._tape import Pass
 from headwise.functional import gated_delta_rule, vjp
+from headwise.ops import Pass
 from headwise_numpy._backend import NumpyBackend
 from support import relative_error
 

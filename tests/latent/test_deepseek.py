@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import headwise as hw
-from headwise._tape import Keep, Pass, Tape
+from headwise.ops import Keep, Pass, Tape
 from headwise_models import CheckpointError, load
 from headwise_models._networks.experts import Routing
 from headwise_models._networks.network import Feed

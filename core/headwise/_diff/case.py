@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,7 @@ class Case:
             "frozen parameters": [name for name, p in self.module.named_parameters() if not p.requires_grad],
             "options": {**self.options, **{name: _digest([array]) for name, array in arrays.items()}},
         }
-        facts |= {f"config.{name}": value for name, value in asdict(self.config).items()}
+        facts |= {f"config.{name}": value for name, value in self.config.to_dict().items()}
         for name, part in self.module.named_modules():
             facts |= {f"{name}.{key}".lstrip("."): value for key, value in _settings(part).items()}
         plain: dict[str, Any] = json.loads(json.dumps(facts, skipkeys=True, default=lambda value: type(value).__name__))

@@ -18,6 +18,7 @@ from headwise._diff.case import Case
 from headwise._diff.side import Side, rounded
 from headwise._errors import HeadwiseError, UnsupportedRuleError
 from headwise._inference import inference
+from headwise._modules.containers import Sequential
 from headwise._modules.layer import SequenceLayer
 from headwise._modules.module import Module
 from headwise._op import Op, Pass, Signals, Walk
@@ -95,7 +96,7 @@ def _reverse(case: Case, module: Module, record: Record, tap: "_Tap") -> None:
     if kind is Pass.RELEVANCE:  # a multiple of the output, or dividing by outputs near zero would drown real faults
         seed = side.backend.widen(seed) * side.backend.widen(y)
     tap.attach(record.tape)
-    result = module._reverse(record, kind, seed, case.config)
+    result = record.reverse(kind, [seed], case.config)
     # What is left are the gradients that came through an unnamed step, and those that a user's own module added.
     gradients = {name: result.gradients.get(p, p.grad) for name, p in module.named_parameters()}
     module.zero_grad()
@@ -119,7 +120,8 @@ def _decode(module: Module, x: NDArray[Any], given: dict[str, Any], tap: "_Tap")
     if not layers or any(part._is_foreign for part in parts):
         tap.listener.skip("decode", "it needs causal layers, and no module with a forward pass of its own")
         return
-    cache = {"cache": module.new_cache()} if hasattr(module, "new_cache") else {}
+    # The layers' own caches reach more of a Sequential's than its new_cache does: those in blocks that take no cache.
+    cache = {"cache": module.new_cache()} if hasattr(module, "new_cache") and not isinstance(module, Sequential) else {}
     for layer in layers:
         layer.use_cache = not cache
     length = x.shape[1]

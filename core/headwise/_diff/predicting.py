@@ -49,7 +49,7 @@ class Predictor:
                 seed = np.zeros((count, classes))
                 seed[position] = (np.arange(classes) == target) - (classes > 1) / classes  # less the mean logit
                 signal = backend.from_numpy(seed.reshape(tuple(y.shape)), backend.dtype_name(backend.widen(y)))
-                gradient = self._module._reverse(record, Pass.MODIFIED_GRADIENT, signal, self._config).signals[0]
+                gradient = record.reverse(Pass.MODIFIED_GRADIENT, [signal], self._config).signals[0]
                 found.relevance[position] = target, (backend.to_numpy(gradient) * x).sum(axis=-1).ravel()
         self._module._forget()
         return found
@@ -74,7 +74,7 @@ class Predictor:
             return {}
         pricer = _Pricer(self._side, recording)
         y, record = self._module._record_call(self._x, dict(self._options), pricer)
-        self._module._reverse(record, Pass.GRADIENT, self._side.take(seed.reshape(y.shape), "float64"), self._config)
+        record.reverse(Pass.GRADIENT, [self._side.take(seed.reshape(y.shape), "float64")], self._config)
         # The recording has the last stage at the last position only, so that one is priced from the logits.
         left = theirs.logits - backend.to_numpy(y).reshape(seed.shape)[-count:]
         pricer.prices[pricer.last] += float((seed[-count:] * left).sum())

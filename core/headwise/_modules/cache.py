@@ -96,6 +96,29 @@ class Cache(ABC):
         tape.defer(advance)
 
 
+class CacheGroup(Cache):
+    """The caches of a container's modules, by their names, which always hold the same tokens."""
+
+    def __init__(self, backend: Backend, caches: Mapping[str, Cache]) -> None:
+        super().__init__(backend, {})
+        self.caches = dict(caches)
+
+    @property
+    def offset(self) -> int:
+        return next(iter(self.caches.values())).offset
+
+    def copy(self) -> Self:
+        return type(self)(self._backend, {name: cache.copy() for name, cache in self.caches.items()})
+
+    def select(self, rows: Any) -> Self:
+        for cache in self.caches.values():
+            cache.select(rows)
+        return self
+
+    def _live(self) -> tuple[Array, ...]:
+        return tuple(array for cache in self.caches.values() for array in cache._live())
+
+
 class _MisfitError(ShapeError, ConfigError):
     """A cache of another layer has the wrong shape or the wrong options."""
 

@@ -87,14 +87,14 @@ class Module:
 
         After a call with `memory`, it returns a pair: for the input and for the memory.
         """
-        result = self._reverse(self._last_record(), Pass.GRADIENT, grad_output, DEFAULT_CONFIG)
+        result = self._last_record().reverse(Pass.GRADIENT, [grad_output])
         accumulate(self._backend, result.gradients)
         return _one_or_pair(result)
 
     def propagate_relevance(self, relevance_out: Array, config: LRPConfig = DEFAULT_CONFIG) -> Array:
         """Return the relevance of the last input, in float32 or better, or a pair as `backward` does."""
         self._check_rule(config)
-        return _one_or_pair(self._reverse(self._last_record(), Pass.RELEVANCE, relevance_out, config))
+        return _one_or_pair(self._last_record().reverse(Pass.RELEVANCE, [relevance_out], config))
 
     def supports_lrp_rule(self, rule: str) -> bool:
         """Whether `propagate_relevance` implements this `LRPConfig.rule`."""
@@ -257,8 +257,6 @@ class Module:
 
     def _record_call(self, x: Array, options: dict[str, Any], *observers: Observer) -> tuple[Array, Record]:
         """A forward pass whose record goes to the caller."""
-        if not self._is_foreign and getattr(options.get("memory"), "requires_grad", False):
-            raise ConfigError("memory requires grad, and would get none here; detach it, or upgrade headwise-torch")
         y, record = self._run(self._wiring(), x, options, Keep.EVERYTHING, *observers)
         if not self._is_foreign:
             self._record = record
@@ -297,10 +295,6 @@ class Module:
                 f"{type(self).__name__} has no forward pass to reverse; call it first, outside inference()"
             )
         return self._record
-
-    def _reverse(self, record: Record, kind: Pass, signal: Array, config: LRPConfig) -> Reversed:
-        """headwise-torch 0.1.0 calls this, `_record_call` and `_forget`, and reads `_record`."""
-        return record.reverse(kind, [signal], config)
 
     def _check_rule(self, config: LRPConfig) -> None:
         rule = check_config(config).rule

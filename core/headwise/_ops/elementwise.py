@@ -8,13 +8,27 @@ from headwise.backend._formulas.activations import ACTIVATIONS
 
 
 class AddOp(Op):
-    """`a + b`, with broadcasting."""
+    """`a + b`, with broadcasting. It is a residual sum if one of the two was computed from the other."""
 
-    linear = True
+    linear = _is_sum = True
 
     def forward(self, tape: Tape, a: Array, b: Array) -> Array:
         self.shapes = (a.shape, b.shape)
+        if tape.keeps_sums:
+            self.terms = a, b
         return a + b
+
+    def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
+        """The residual rule: a term counts `1 + gamma` times if it has the sum's sign."""
+        if not (gamma := walk.residual_gamma):
+            return self.gradient(walk, grad)
+        backend, (a, b) = walk.backend, map(walk.backend.widen, self.terms)
+        xp, total, least = backend.xp, a + b, 1 / (1 + gamma)  # divided through, so that no gamma overflows
+        sign = xp.sign(total)
+        weights = [xp.astype(term * sign > 0, total.dtype) * (1 - least) + least for term in (a, b)]
+        weighted = weights[0] * a + weights[1] * b
+        signal = grad * (total / xp.where(weighted == 0, 1.0, weighted))
+        return tuple(backend.sum_to(signal * weight, shape) for weight, shape in zip(weights, self.shapes, strict=True))
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         pairs = zip(self.shapes, walk.wants, strict=True)

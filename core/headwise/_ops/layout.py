@@ -13,7 +13,7 @@ from headwise.backend import Array
 class LayoutOp(Op):
     """An op that only moves elements, so that `gradient` carries every kind of signal."""
 
-    linear = True
+    linear = _only_moves = True
 
     def relevance(self, walk: Walk, *signals: Array) -> Signals:
         return self.gradient(walk, *signals)

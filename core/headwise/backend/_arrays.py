@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from headwise.backend._memory import free_host_memory
 from headwise.backend._types import Array
 
 # The least stabiliser in use: a smaller one would round to zero, or overflow its quotient, in float32.
@@ -63,6 +64,10 @@ class ArrayLibrary(ABC):
 
     def synchronize(self) -> None:  # noqa: B027 (most devices have nothing to wait for)
         """Wait for the work that is queued on the device."""
+
+    def free_memory(self) -> int:
+        """How many bytes of arrays can still be made. A backend whose arrays are not on the host overrides it."""
+        return free_host_memory()
 
     def dtype(self, name: str) -> Any:
         """The library's dtype of this name."""

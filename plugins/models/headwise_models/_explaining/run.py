@@ -45,7 +45,9 @@ class Run:
         editors = [method.edit] if isinstance(method.edit, Editor) else []
         self._taken = editors[0].taken if editors else []
         observers = [*method.observers, *wanted, self._taps, *editors]  # the taps see a stage as it was before its edit
-        self._tape = Tape(network.backend, keep, observers, recompute=method.recompute, step=step)
+        self._tape = Tape(
+            network.backend, keep, observers, recompute=range(len(network.layers) * method.recompute), step=step
+        )
         self._inputs, self._output = enter(self._tape, network, feed)
         choice.check_all_used()
         rows, *_, width = self._output.shape
