@@ -246,6 +246,7 @@ def install(patch, shim):
     patch.setattr(cupy, "ndarray", Array)
     patch.setattr(cupy, "RawModule", RawModule)
     patch.setattr(cupy.cuda, "Device", Device)
+    patch.setattr(cupy, "get_default_memory_pool", lambda: SimpleNamespace(free_bytes=lambda: 0))
     patch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: machine.gpus)
     patch.setattr(cupy.cuda.runtime, "getDevice", lambda: machine.current)
     patch.setattr(cupy.cuda.runtime, "setDevice", lambda index: setattr(machine, "current", index))

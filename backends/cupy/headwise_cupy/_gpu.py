@@ -70,6 +70,10 @@ class Gpu(TiledBackend):
     def synchronize(self) -> None:
         self.device.synchronize()
 
+    def free_memory(self) -> int:
+        with self._guard:
+            return int(self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
+
     def dtype(self, name: str) -> Any:
         return np.dtype(name)
 

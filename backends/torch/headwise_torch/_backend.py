@@ -106,6 +106,12 @@ class TorchBackend(TiledBackend):
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return super().free_memory()
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
     def copy(self, array: Array) -> Array:
         return array.clone()
 
