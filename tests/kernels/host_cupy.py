@@ -48,6 +48,8 @@ class Device:
 
     compute_capability = property(lambda self: machine.capability)
 
+    mem_info = (1 << 33, 1 << 34)
+
     def __int__(self):
         return self.id
 
