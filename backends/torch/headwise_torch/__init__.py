@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from headwise_torch._drop_in import MultiheadAttention
     from headwise_torch._torch_attention import from_torch_attention
 else:
-    _HOMES = {
+    _MODULES = {
         "MultiheadAttention": "_drop_in",
         "TorchModule": "_bridge",
         "as_torch_module": "_bridge",
@@ -19,9 +19,9 @@ else:
 
     def __getattr__(name):
         """Finding the plugin imports this package, and must not cost an import of torch."""
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -23,8 +23,8 @@ from headwise.backend import (
 )
 from headwise_torch import _dlpack, _sdpa
 from headwise_torch._modes import STRICT
-from headwise_torch._outside_autograd import is_marked, marked_if_doubtful
-from headwise_torch._step import FewCalls
+from headwise_torch._outside_autograd import is_marked, mark_if_untracked
+from headwise_torch._step import TorchStep
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
 }
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _DLPACK_GPUS = (2, 10)  # kDLCUDA, kDLROCM
 
 
@@ -76,7 +76,7 @@ class TorchBackend(TiledBackend):
         return array.detach() if array.requires_grad or is_marked(array) else array
 
     def hand_back(self, output: Array, inputs: Sequence[object], trainable: bool) -> Array:
-        return marked_if_doubtful(output, inputs, trainable)
+        return mark_if_untracked(output, inputs, trainable)
 
     def draw_seed(self) -> int:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
@@ -92,9 +92,9 @@ class TorchBackend(TiledBackend):
         return STRICT  # so that the switches are set once for a step, not once for each operation
 
     def replay(self, step: RecordedStep, steps: int) -> StepRunner:
-        """A subclass may have kernels of its own, which `FewCalls` would pass by."""
+        """A subclass may have kernels of its own, which `TorchStep` would pass by."""
         plain = type(self) is TorchBackend and all(weight.dtype == torch.float32 for weight in step.weights.values())
-        return (FewCalls if plain and self.device.type == "cpu" else KernelByKernel)(self, step)
+        return (TorchStep if plain and self.device.type == "cpu" else KernelByKernel)(self, step)
 
     def adopt(self, array: object) -> Array | None:
         if self.device.type != "cuda" or isinstance(array, torch.Tensor) or not hasattr(array, "__dlpack_device__"):
@@ -116,7 +116,7 @@ class TorchBackend(TiledBackend):
         return array.clone()
 
     def widen(self, array: Array) -> Array:
-        return array.float() if array.dtype in _HALVES else array
+        return array.float() if array.dtype in _HALF_DTYPES else array
 
     def write_rows(self, buffer: Array, start: int, rows: Array) -> Array:
         frozen = buffer.is_inference() and not torch.is_inference_mode_enabled()
@@ -175,14 +175,14 @@ class TorchBackend(TiledBackend):
         return (half * up).to(grad.dtype), half.mul_(gate).to(grad.dtype)
 
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
-        if call.is_decoding_step and self.device.type == "cpu" and call.q.dtype not in _HALVES:
+        if call.is_decoding_step and self.device.type == "cpu" and call.q.dtype not in _HALF_DTYPES:
             return super().attention(call, keep)  # two plain products read the cache once for each group of heads
         return _sdpa.forward(self, call, keep) or super().attention(call, keep)
 
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
-        if saved is not None and (grad.dtype == out.dtype or _sdpa.runs_widened(call)):
+        if saved is not None and (grad.dtype == out.dtype or _sdpa.runs_in_float32(call)):
             return _sdpa.backward(self, grad, call, saved)
         return super().attention_backward(grad, call, out, saved, want_bias)
 

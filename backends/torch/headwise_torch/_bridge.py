@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from headwise import ConfigError, DeviceError, Module, MultiHeadAttention, inference
+from headwise import ConfigError, DeviceError, Module, MultiHeadAttention, StateError, inference
 from headwise.passes import Pass, forget, record
 from headwise_torch._backend import TorchBackend
 from headwise_torch._holders import Holder, check_unchanged
 from headwise_torch._outside_autograd import is_marked, mark
-from headwise_torch._shared_parameter import SharedParameter, standing_in
+from headwise_torch._shared_parameter import SharedParameter, substituted
 
 
 def as_torch_module(module: Module) -> "TorchModule":
@@ -51,8 +50,8 @@ class TorchModule(Holder):
         if tensors and torch.is_autocast_enabled(x.device.type):
             inputs = [each.to(tensors[0].dtype) if each.is_floating_point() else each for each in inputs]
         x, memory = inputs[0], inputs[1] if len(inputs) > 1 else None
-        with standing_in(parameters, tensors), torch.autocast(x.device.type, enabled=False):
-            _follow(module, tensors[0] if tensors else x)
+        with substituted(parameters, tensors), torch.autocast(x.device.type, enabled=False):
+            _match_device_and_dtype(module, tensors[0] if tensors else x)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *tensors)):
                 y: Tensor = _Call.apply(module, parameters, options, x, memory, *tensors)  # type: ignore[no-untyped-call]
             else:
@@ -68,20 +67,23 @@ class TorchModule(Holder):
     def extra_repr(self) -> str:
         return repr(self.headwise_module)
 
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise ConfigError("nn.DataParallel cannot copy a wrapped headwise module; use DistributedDataParallel")
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every one of torch's moves and casts comes through here."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._catch_up()
+        self._sync_parameters()
         return self
 
-    def _catch_up(self) -> None:
+    def _sync_parameters(self) -> None:
         """torch may have put new tensors in the place of the parameters."""
-        self._share_again()
+        self._refresh_shared()
         parameters = [parameter for parameter in self._shared.values() if isinstance(parameter, SharedParameter)]
         tensors = [parameter.tensor for parameter in parameters]
         if tensors and not tensors[0].is_meta and isinstance(self.headwise_module.backend, TorchBackend):
-            with standing_in(parameters, tensors):  # torch has moved the tensors themselves
-                _follow(self.headwise_module, tensors[0])
+            with substituted(parameters, tensors):  # torch has moved the tensors themselves
+                _match_device_and_dtype(self.headwise_module, tensors[0])
 
 
 class _Call(torch.autograd.Function):
@@ -102,23 +104,48 @@ class _Call(torch.autograd.Function):
             y, ctx.record = record(module, x, **_with_memory(options, memory))
         ctx.parameters = parameters
         ctx.save_for_backward(*tensors)  # so that autograd notices a change in place before the backward pass
+        ctx.input_links = [_link(each) for each in (x, memory) if each is not None and each.requires_grad]
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         parameters = ctx.parameters
-        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[5:], strict=True)
+        weights = ctx.saved_tensors
+        wanted = zip(weights, ctx.needs_input_grad[5:], strict=True)
         if ctx.record is None:
             raise RuntimeError("this call has been through a backward pass already; give that one retain_graph=True")
         tensors = [tensor.detach().requires_grad_(needed) for tensor, needed in wanted]
-        with standing_in(parameters, tensors), torch.autocast(grad.device.type, enabled=False):
+        with torch.no_grad(), substituted(parameters, tensors), torch.autocast(grad.device.type, enabled=False):
             result = ctx.record.reverse(Pass.GRADIENT, [grad])
             gradients = [_total(result.gradients.get(parameter), parameter.grad) for parameter in parameters]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.record.release()  # or the activations would last as long as the loss does
             ctx.record = None
-        return None, None, None, *(*result.signals, None)[:2], *gradients
+        found = [*(*result.signals, None)[:2], *gradients]
+        if torch.is_grad_enabled():  # create_graph=True
+            sources = (grad, *ctx.input_links, *weights)
+            found = [None if each is None else _NoSecondDerivative.apply(each, *sources) for each in found]  # type: ignore[no-untyped-call]
+        return None, None, None, *found
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties a gradient to all that it depends on. torch's `once_differentiable` does not, and lets zeros through."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise StateError(
+            "a module wrapped by as_torch_module has no second derivative; headwise_torch.MultiheadAttention has one"
+        )
+
+
+def _link(x: Tensor) -> Tensor:
+    """A tensor that follows `x` in autograd's graph, and holds none of its memory."""
+    with torch.enable_grad():
+        return x[..., :0].clone()
 
 
 def _with_memory(options: dict[str, Any], memory: Tensor | None) -> dict[str, Any]:
@@ -137,12 +164,12 @@ def _check_on_torch(module: Module) -> None:
         )
 
 
-def _follow(module: Module, tensor: Tensor) -> None:
+def _match_device_and_dtype(module: Module, tensor: Tensor) -> None:
     """Give `module` the device and dtype of `tensor`."""
     if not module.backend.owns(tensor) or module.backend.dtype(module.dtype) != tensor.dtype:
         module.to(f"torch:{tensor.device}", str(tensor.dtype))
 
 
 def _after_loading(wrapper: TorchModule, _: object) -> None:
-    wrapper._catch_up()
+    wrapper._sync_parameters()
     forget(wrapper.headwise_module)

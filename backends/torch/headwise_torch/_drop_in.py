@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 import headwise as hw
@@ -21,7 +20,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.register_forward_pre_hook(_be_called)
+        self.register_forward_pre_hook(_disable_fast_path)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
@@ -49,7 +48,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         options: dict[str, Any] = {"causal": False, "dropout": self.dropout if self.training else 0.0}
         if is_causal and attn_mask is None:
             options["causal"] = q.shape[2] == k.shape[2]  # torch aligns the first query and key, and headwise the last
-            terms += [] if options["causal"] else [_later_keys(q, k)]
+            terms += [] if options["causal"] else [_causal_mask(q, k)]
         if options["dropout"]:
             options["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
         options["mask"], bias = _mask_and_bias(terms, q.dtype)
@@ -60,11 +59,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         if not need_weights:
             return out, None
         weights = _weights(options, q, k, bias)
-        weights = weights.mean(1) if average_attn_weights else weights
+        weights = (weights.mean(1) if average_attn_weights else weights).to(q.dtype)
         return out, weights if batched else weights[0]
 
     def _heads(self, query: Tensor, key: Tensor, value: Tensor, batched: bool) -> list[Tensor]:
-        def laid_out(batch: int | str, length: int | str, width: int) -> tuple[int | str, ...]:
+        def shape_of(batch: int | str, length: int | str, width: int) -> tuple[int | str, ...]:
             return (
                 (length, width)
                 if not batched
@@ -73,8 +72,8 @@ class MultiheadAttention(nn.MultiheadAttention):
                 else (length, batch, width)
             )
 
-        has_shape("query", query.shape, *laid_out("N", "L", self.embed_dim))
-        has_shape("key", key.shape, *laid_out(query.shape[0 if self.batch_first else 1], "S", self.kdim))
+        has_shape("query", query.shape, *shape_of("N", "L", self.embed_dim))
+        has_shape("key", key.shape, *shape_of(query.shape[0 if self.batch_first else 1], "S", self.kdim))
         has_shape("value", value.shape, *key.shape[:-1], self.vdim)
         packed = self.in_proj_weight
         weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
@@ -97,7 +96,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _forward_nested(
         self, x: Tensor, need_weights: bool, average: bool, causal: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """`nn.TransformerEncoder` nests a padded batch when it expects torch's fused shortcut."""
+        """`nn.TransformerEncoder` nests a padded batch when it expects to take its fast path."""
         lengths, rows = [len(row) for row in x.unbind()], torch.nested.to_padded_tensor(x, 0.0)
         pads = torch.arange(rows.shape[1], device=x.device) >= torch.tensor(lengths, device=x.device)[:, None]
         rows = rows if self.batch_first else rows.transpose(0, 1)
@@ -106,8 +105,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         return torch.nested.as_nested_tensor(real, layout=x.layout), weights
 
 
-def _be_called(module: nn.Module, arguments: object) -> None:
-    """Unless it sees a hook, `nn.TransformerEncoderLayer` takes a fused shortcut, which never calls `forward`."""
+def _disable_fast_path(module: nn.Module, arguments: object) -> None:
+    """Unless it sees a hook, `nn.TransformerEncoderLayer` takes its fast path, which never calls `forward`."""
 
 
 def _score_terms(padding: Tensor | None, mask: Tensor | None, batched: bool, q: Tensor, keys: int) -> list[Tensor]:
@@ -137,7 +136,8 @@ def _mask_and_bias(terms: list[Tensor], dtype: torch.dtype) -> tuple[Tensor | No
     return mask, None if bias is None else bias.to(dtype)
 
 
-def _later_keys(q: Tensor, k: Tensor) -> Tensor:
+def _causal_mask(q: Tensor, k: Tensor) -> Tensor:
+    """True for a hidden key, as in torch."""
     return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
 
 
@@ -148,15 +148,17 @@ def _attention(options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, bias: T
 
 
 def _weights(options: dict[str, Any], q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
-    """In torch's own operations, since a loss may depend on them."""
-    scores = q @ k.mT / math.sqrt(q.shape[3])
+    """In float32 or better, and in torch's own operations, since a loss may depend on them."""
+    wide = torch.promote_types(q.dtype, torch.float32)  # a float16 score overflows at 65,504
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q.to(wide) @ k.to(wide).mT / math.sqrt(q.shape[3])
     scores = scores if bias is None else scores + bias
     if options["mask"] is not None:
         scores = scores.masked_fill(~options["mask"], -math.inf)
     if options["causal"]:
-        scores = scores.masked_fill(_later_keys(q, k), -math.inf)
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+        scores = scores.masked_fill(_causal_mask(q, k), -math.inf)
+    fully_masked = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(fully_masked, 0.0).softmax(-1).masked_fill(fully_masked, 0.0)
     if not (rate := options["dropout"]):
         return weights
     batch, heads, queries, keys = weights.shape
@@ -173,13 +175,22 @@ class _Attention(torch.autograd.Function):
         # The kernels' own small graphs belong to the pullback: an outer checkpoint must not run again for each.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             out, ctx.pull = hw.functional.vjp(hw.functional.attention, q, k, v, bias=bias, wrt=wrt, **options)
+        ctx.options = options
+        ctx.save_for_backward(q, k, v, bias)
         return out.detach()  # or the pullback and this node would hold each other
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.pull is None:
             raise RuntimeError("this call has been through a backward pass already; give that one retain_graph=True")
+        q, k, v, bias = operands = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True: the gradients must be differentiable in their turn
+            weights = _weights(ctx.options, q, k, bias)
+            needed = ctx.needs_input_grad[1:]
+            wanted = [x for x, is_needed in zip(operands, needed, strict=True) if is_needed]
+            out = (weights @ v.to(weights.dtype)).to(grad.dtype)
+            found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
+            return None, *(next(found) if is_needed else None for is_needed in needed)
         gradients = ctx.pull.backward(grad)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.pull = None  # or the activations would last as long as the loss does

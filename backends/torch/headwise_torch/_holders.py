@@ -33,17 +33,17 @@ class Holder(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):
-            self._share_again()
+            self._refresh_shared()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._share_again()
+        self._refresh_shared()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        self._share_again()
+        self._refresh_shared()
 
-    def _share_again(self) -> None:
+    def _refresh_shared(self) -> None:
         for name, parameter in vars(self).get("_shared", {}).items():
             *path, leaf = name.split(".")
             holder: Any = self
@@ -52,7 +52,7 @@ class Holder(nn.Module):
             tensor = getattr(holder, "_parameters", {}).get(leaf)
             parameter.superseded = tensor is None
             if isinstance(tensor, nn.Parameter):
-                parameter.tensor = tensor
+                parameter.shared = tensor
 
 
 class _Weights(Holder):
@@ -74,7 +74,7 @@ def check_unchanged(wrapper: Holder, module: Module) -> None:
         prefix = f"{path}." if path else ""
         own = {name[len(prefix) :].partition(".")[0] for name in wrapper._shared if name.startswith(prefix)}
         if path and (own or holder is not None):
-            _check_stands_for(path, holder, part, bool(own))
+            _check_placeholder(path, holder, part, bool(own))
         if holder is not None:
             members = {name for name, each in (holder._modules | holder._parameters).items() if each is not None}
             if added := sorted((members - own) & vars(part).keys()):
@@ -83,7 +83,7 @@ def check_unchanged(wrapper: Holder, module: Module) -> None:
                 raise ConfigError(f"{prefix}{lost[0]} was taken from the wrapper, but the headwise module needs it")
 
 
-def _check_stands_for(path: str, holder: Any, part: Module, has_weights: bool) -> None:
+def _check_placeholder(path: str, holder: Any, part: Module, has_weights: bool) -> None:
     kind = type_before_parametrizations(holder) if isinstance(holder, nn.Module) else type(holder)
     same_function = kind is _Weights or (kind is nn.Linear and type(part) is Linear)
     if not (has_weights and same_function) or "forward" in vars(holder):

@@ -9,11 +9,11 @@ import torch
 
 _Undo = list[Callable[[], None]]
 _cuda: Any = torch.backends.cuda
-_FLOAT32_PRODUCTS: tuple[Any, ...] = (_cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_MATMUL_BACKENDS: tuple[Any, ...] = (_cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
 _REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
 
-class _Hold:
+class _StrictFlags:
     """A context that threads may nest and overlap: the first in sets the switches, and the last out puts them back."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class _Hold:
     def _take(self) -> None:
         with self._lock:
             if not self._holders:
-                for change in (_sum_halves_in_float32, _keep_float32_whole, _leave_out_cudnn_attention):
+                for change in (_accumulate_in_float32, _disable_tf32, _disable_cudnn_attention):
                     change(self._undo)
             self._holders += 1
 
@@ -45,7 +45,7 @@ def _untraced(function: Callable[[], None]) -> Any:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function  # type: ignore[no-untyped-call]
 
 
-def _sum_halves_in_float32(undo: _Undo) -> None:
+def _accumulate_in_float32(undo: _Undo) -> None:
     """By default cuBLAS may round the partial sums of a 16-bit product to 16 bits."""
     matmul = _cuda.matmul
     for name in (*_REDUCTIONS, "allow_fp16_accumulation"):
@@ -54,11 +54,11 @@ def _sum_halves_in_float32(undo: _Undo) -> None:
             setattr(matmul, name, False)
 
 
-def _keep_float32_whole(undo: _Undo) -> None:
+def _disable_tf32(undo: _Undo) -> None:
     """No TF32 or bfloat16 in a float32 product. torch has an older switch for it too, and raises if they disagree."""
-    before = [products.fp32_precision for products in _FLOAT32_PRODUCTS]
+    before = [products.fp32_precision for products in _MATMUL_BACKENDS]
     if not {"none", "ieee"}.issuperset(before):
-        for products, precision in zip(_FLOAT32_PRODUCTS, before, strict=True):
+        for products, precision in zip(_MATMUL_BACKENDS, before, strict=True):
             undo.append(partial(_restore_precision, products, precision))
             products.fp32_precision = "ieee"
         undo.append(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
@@ -71,11 +71,11 @@ def _restore_precision(products: Any, precision: str) -> None:
         products.fp32_precision = precision
 
 
-def _leave_out_cudnn_attention(undo: _Undo) -> None:
+def _disable_cudnn_attention(undo: _Undo) -> None:
     """torch prefers it on an H100. It hides keys with a finite score, and builds a plan for each new length."""
     if _cuda.cudnn_sdp_enabled():
         undo.append(partial(_cuda.enable_cudnn_sdp, True))
         _cuda.enable_cudnn_sdp(False)
 
 
-STRICT = _Hold()
+STRICT = _StrictFlags()

@@ -6,7 +6,9 @@ from it, and a backward pass from a marked tensor raises.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -21,15 +23,18 @@ _MESSAGE = (
     "headwise_torch.as_torch_module(module) in its place; for a function, use hw.functional.vjp. "
     "If the gradient is meant to stop there, call .detach() on its output"
 )
+_FUNCTIONAL_APIS = ("torch.autograd.functional", "torch._functorch.eager_transforms")
 _AS_PLAIN = ("detach", "__deepcopy__", "__reduce_ex__", "__repr__", "__format__")
 _PLAIN_ATTRIBUTES = (Tensor.data.__get__, Tensor.grad.__get__)  # type: ignore[attr-defined,union-attr]
 
 
-def marked_if_doubtful(output: Tensor, inputs: Sequence[object], trainable: bool) -> Tensor:
+def mark_if_untracked(output: Tensor, inputs: Sequence[object], trainable: bool) -> Tensor:
     """Doubtful: an input is part of autograd's graph, or an `nn.Module` is running weights that it does not have."""
     if not torch.is_grad_enabled():
         return output
     tracked = any(isinstance(x, Tensor) and (x.requires_grad or is_marked(x)) for x in inputs)
+    if tracked and any(frame.f_globals.get("__name__") in _FUNCTIONAL_APIS for frame in _callers()):
+        raise StateError(_MESSAGE)  # they take an untracked output for a constant, and return zeros
     return mark(output.detach()) if tracked or (trainable and _inside_a_torch_module()) else output
 
 
@@ -57,7 +62,7 @@ class _OutsideAutograd(Tensor):
                 raise StateError(_MESSAGE)
             operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             takes_no_values = name.endswith("_like") or name.startswith("new_") or func in _PLAIN_ATTRIBUTES
-            if takes_no_values or _told_not_to_track() or not any(map(is_marked, operands)):
+            if takes_no_values or _grad_disabled_by_user() or not any(map(is_marked, operands)):
                 return func(*args, **kwargs)
             if any(x.requires_grad for x in operands):
                 args, kwargs = tree_map_only(_OutsideAutograd, _Refusal.before, (args, kwargs))
@@ -86,16 +91,18 @@ class _Refusal(torch.autograd.Function):
         raise StateError(_MESSAGE)
 
 
-def _told_not_to_track() -> bool:
+def _grad_disabled_by_user() -> bool:
     """Tracking is also off inside an `autograd.Function`, which torch tells apart by stopping forward mode too."""
     return torch.is_inference_mode_enabled() or (not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled())
 
 
 def _inside_a_torch_module() -> bool:
     """Whether a method of one is among the callers. torch has no hook for an attribute that is not a module."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
-        frame = frame.f_back
-    return False
+    return any(
+        frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module)
+        for frame in _callers()
+    )
+
+
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

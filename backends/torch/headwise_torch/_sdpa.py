@@ -20,7 +20,7 @@ from headwise.backend import AttentionCall, AttentionSignals, TiledBackend
 from headwise_torch._modes import STRICT
 
 _ALIGNMENT = 16  # bytes: CUDA's kernels load that many at once
-_MOST_BLOCKS = 65_535  # along a CUDA grid's second and third axes, which the kernels give to samples and heads
+_MAX_BLOCKS = 65_535  # along a CUDA grid's second and third axes, which the kernels give to samples and heads
 
 
 class _Band(NamedTuple):
@@ -28,7 +28,9 @@ class _Band(NamedTuple):
     keys: slice
     causal: bool = False
     mask: Tensor | None = None
-    blind: Tensor | None = None  # the rows that see no key. `mask` shows them every key, and their results are dropped
+    fully_masked: Tensor | None = (
+        None  # the rows that see no key. `mask` shows them every key, and their results are dropped
+    )
 
 
 class _Graph(NamedTuple):
@@ -53,7 +55,7 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
     # The fused backward rebuilds weights from a log-sum-exp, which loses a row whose bias is -1e9 throughout.
     if call.bias is not None or call.scale <= 0:
         return None
-    if runs_widened(call):
+    if runs_in_float32(call):
         found = forward(backend, _widened(call), False)
         return None if found is None else (found[0].to(call.q.dtype), Saved(None))
     if not _is_finite(call):
@@ -64,30 +66,30 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
             return graph.out.detach(), Saved(graph)
         out = call.q.new_zeros((*call.q.shape[:3], call.v.shape[3]))
         for band in _bands(backend, call):
-            out[:, :, band.rows] = _without_blind_rows(_run(call, band, False).out, band)
+            out[:, :, band.rows] = _zero_masked_rows(_run(call, band, False).out, band)
         return out, Saved(None)
     except _NoFusedKernelError:
         return None
 
 
 def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Saved) -> AttentionSignals:
-    if runs_widened(call):
+    if runs_in_float32(call):
         wide, whole = _widened(call), _whole(call)
         signals = backward(backend, grad.float(), wide, Saved(None if whole is None else _run(wide, whole, True)))
         return AttentionSignals(*(x.to(grad.dtype) for x in (signals.q, signals.k, signals.v)))
     if saved.graph is not None:
-        return AttentionSignals(*_pull(saved.graph, grad))
+        return AttentionSignals(*_gradients(saved.graph, grad))
     d_q = torch.zeros_like(call.q)
     d_k, d_v = (torch.zeros_like(backend.widen(x)) for x in (call.k, call.v))
     for band in _bands(backend, call):
-        rows = _without_blind_rows(grad[:, :, band.rows], band)
-        d_q[:, :, band.rows], band_k, band_v = _pull(_run(call, band, True), rows)
+        rows = _zero_masked_rows(grad[:, :, band.rows], band)
+        d_q[:, :, band.rows], band_k, band_v = _gradients(_run(call, band, True), rows)
         d_k[:, :, band.keys] += band_k
         d_v[:, :, band.keys] += band_v
     return AttentionSignals(d_q, d_k.to(grad.dtype), d_v.to(grad.dtype))
 
 
-def runs_widened(call: AttentionCall) -> bool:
+def runs_in_float32(call: AttentionCall) -> bool:
     """The CPU's 16-bit kernel rounds the weights, which is too rough for relevance: that divides by the output."""
     return bool(call.q.device.type == "cpu" and call.q.element_size() < 4)
 
@@ -120,16 +122,16 @@ def _bands(backend: TiledBackend, call: AttentionCall) -> Iterator[_Band]:
     for start in range(0, query_count, backend.tile_rows):
         rows = range(start, min(start + backend.tile_rows, query_count))
         if keys := call.visibility.key_range(rows, query_count, key_count):
-            mask, blind = call.visibility.tile(backend, rows, keys, key_count - query_count), None
+            mask, fully_masked = call.visibility.tile(backend, rows, keys, key_count - query_count), None
             if mask is not None:
-                blind = ~mask.any(-1, keepdim=True)
-                mask = (mask | blind).expand(*mask.shape[:2], len(rows), len(keys)).contiguous()
-            yield _Band(slice(rows.start, rows.stop), slice(keys.start, keys.stop), False, mask, blind)
+                fully_masked = ~mask.any(-1, keepdim=True)
+                mask = (mask | fully_masked).expand(*mask.shape[:2], len(rows), len(keys)).contiguous()
+            yield _Band(slice(rows.start, rows.stop), slice(keys.start, keys.stop), False, mask, fully_masked)
 
 
-def _without_blind_rows(rows: Tensor, band: _Band) -> Tensor:
+def _zero_masked_rows(rows: Tensor, band: _Band) -> Tensor:
     """What a kernel gives for a row with no key is its own affair: zeros, the mean of the values, or NaN."""
-    return rows if band.blind is None else rows.masked_fill(band.blind, 0.0)
+    return rows if band.fully_masked is None else rows.masked_fill(band.fully_masked, 0.0)
 
 
 def _run(call: AttentionCall, band: _Band, keep: bool) -> _Graph:
@@ -141,7 +143,7 @@ def _run(call: AttentionCall, band: _Band, keep: bool) -> _Graph:
         return _Graph(_fused(leaves[0], leaves[1], leaves[2], band, call.scale), leaves)
 
 
-def _pull(graph: _Graph, grad: Tensor) -> tuple[Tensor, ...]:
+def _gradients(graph: _Graph, grad: Tensor) -> tuple[Tensor, ...]:
     with torch.inference_mode(False):
         return torch.autograd.grad(graph.out, graph.leaves, _packed(grad), retain_graph=True)
 
@@ -165,7 +167,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, band: _Band, scale: float) -> Tensor
 def _has_kernel(q: Tensor, k: Tensor, v: Tensor, band: _Band) -> bool:
     if q.device.type == "cpu":
         return bool(cuda.flash_sdp_enabled())  # type: ignore[no-untyped-call]  # this switch covers the CPU too
-    if q.device.type != "cuda" or max(q.shape[:2]) > _MOST_BLOCKS:
+    if q.device.type != "cuda" or max(q.shape[:2]) > _MAX_BLOCKS:
         return False
     params = cuda.SDPAParams(q, k, v, band.mask, 0.0, band.causal, q.shape[1] != k.shape[1])
     return cuda.can_use_flash_attention(params) or cuda.can_use_efficient_attention(params)

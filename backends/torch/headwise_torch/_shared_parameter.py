@@ -1,19 +1,23 @@
 """A headwise parameter that is a view of a torch one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
 from headwise import Parameter, StateError
 
+_substitutes = ContextVar[Mapping[Parameter, Tensor]]("headwise_substitutes", default=MappingProxyType({}))
+
 
 class SharedParameter(Parameter):
-    """Keeps nothing but `tensor`, so that the value, the gradient and the flag are the same from both sides."""
+    """Keeps nothing but `shared`, so that the value, the gradient and the flag are the same from both sides."""
 
-    tensor: Tensor
-    superseded = False  # whether the wrapper now computes this weight, so that `tensor` is not what it uses
+    shared: Tensor
+    superseded = False  # whether the wrapper now computes this weight, so that `shared` is not what it uses
 
     @classmethod
     def adopt(cls, parameter: Parameter) -> Self:
@@ -21,14 +25,18 @@ class SharedParameter(Parameter):
         if not isinstance(parameter, cls):
             tensor = nn.Parameter(parameter.data, parameter.requires_grad)
             tensor.grad = parameter.grad
-            parameter.__class__, parameter.__dict__ = cls, {"tensor": tensor}
-        shared = cast(Self, parameter)
-        shared.superseded = False
-        return shared
+            parameter.__class__, parameter.__dict__ = cls, {"shared": tensor}
+        adopted = cast(Self, parameter)
+        adopted.superseded = False
+        return adopted
+
+    @property
+    def tensor(self) -> Tensor:
+        return _substitutes.get().get(self, self.shared)
 
     @property
     def data(self) -> Any:
-        if self.superseded:
+        if self.superseded and self not in _substitutes.get():
             raise StateError(
                 "a weight of this module is parametrized or replaced in its torch wrapper, so only the wrapper has it; "
                 "merge it with torch.nn.utils.parametrize.remove_parametrizations, or wrap the module again to drop it"
@@ -61,16 +69,14 @@ class SharedParameter(Parameter):
 
 
 @contextmanager
-def standing_in(parameters: Sequence[SharedParameter], tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Within the block, each parameter is a new leaf with the value of its entry in `tensors`.
+def substituted(parameters: Sequence[SharedParameter], tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Within the block, on this thread alone, each parameter is a new leaf with the value of its entry in `tensors`.
 
     Those need not be the wrapper's own: `torch.func.functional_call` and parametrizations put others in their place.
     """
-    own = [(parameter.tensor, parameter.superseded) for parameter in parameters]
-    for parameter, tensor in zip(parameters, tensors, strict=True):
-        parameter.tensor, parameter.superseded = tensor.detach().requires_grad_(tensor.requires_grad), False
+    leaves = (tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors)
+    token = _substitutes.set({**_substitutes.get(), **dict(zip(parameters, leaves, strict=True))})
     try:
         yield
     finally:
-        for parameter, before in zip(parameters, own, strict=True):
-            parameter.tensor, parameter.superseded = before
+        _substitutes.reset(token)

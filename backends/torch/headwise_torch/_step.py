@@ -8,14 +8,14 @@ from torch.nn import functional
 
 from headwise.backend import Array, KernelByKernel, Past
 
-_LEAST_SHARED = 1 << 16  # weights: fewer do not repay the extra calls
+_MIN_SPLIT_SIZE = 1 << 16  # weights: fewer do not repay the extra calls
 
 
-class FewCalls(KernelByKernel):
+class TorchStep(KernelByKernel):
     """For float32 on the CPU."""
 
     def __call__(self, inputs: Sequence[Array], pasts: Sequence[Past]) -> Array:
-        self._turns: dict[tuple[int, int, bool], Tensor] = {}
+        self._rotations: dict[tuple[int, int, bool], Tensor] = {}
         with torch.inference_mode():  # which spares each call the bookkeeping of autograd
             result = super().__call__(inputs, pasts)
         return result.clone()
@@ -25,7 +25,7 @@ class FewCalls(KernelByKernel):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """As a batch of products, one for each thread: on AMD's processors, MKL gives a single one only one core."""
         (rows, width), parts = weight.shape, torch.get_num_threads()
-        if parts == 1 or weight.numel() < _LEAST_SHARED or x.numel() != width or not weight.is_contiguous():
+        if parts == 1 or weight.numel() < _MIN_SPLIT_SIZE or x.numel() != width or not weight.is_contiguous():
             return functional.linear(x, weight, bias)
         shared = rows - rows % parts
         y = torch.bmm(
@@ -46,9 +46,9 @@ class FewCalls(KernelByKernel):
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         """As a product with the step's rotation, which every layer shares."""
-        if (key := (id(cos), x.shape[-1], interleaved)) not in self._turns:
-            self._turns[key] = self.backend.rope(torch.eye(x.shape[-1], dtype=x.dtype), cos, sin, interleaved)
-        return x @ self._turns[key]
+        if (key := (id(cos), x.shape[-1], interleaved)) not in self._rotations:
+            self._rotations[key] = self.backend.rope(torch.eye(x.shape[-1], dtype=x.dtype), cos, sin, interleaved)
+        return x @ self._rotations[key]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, index: int, scale: float) -> Tensor:
         """The query heads of a group are the rows of one product, so the cache is read once for each group."""

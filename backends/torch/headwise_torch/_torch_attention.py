@@ -1,12 +1,12 @@
 """Loads the weights of a `torch.nn.MultiheadAttention`."""
 
-import warnings
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from headwise import ConfigError, MultiHeadAttention
-from headwise_torch._drop_in import MultiheadAttention
+from headwise_torch._drop_in import MultiheadAttention, _disable_fast_path
 
 _WEIGHTS = (
     "in_proj_weight",
@@ -22,8 +22,8 @@ _WEIGHTS = (
 def from_torch_attention(attention: nn.MultiheadAttention, **options: Any) -> MultiHeadAttention:
     """A layer that computes `attention(x, x, x)[0]`, batch first, with a copy of the weights.
 
-    `options`, such as `causal`, `device` and `dtype`, go to `MultiHeadAttention`. The device and dtype are by default
-    those of `attention`. It is not an `nn.Module`: to train it with torch, pass it to `as_torch_module`.
+    `options`, such as `causal`, `device` and `dtype`, go to `MultiHeadAttention`. The device, dtype and dropout are by
+    default those of `attention`. It is not an `nn.Module`: to train it with torch, pass it to `as_torch_module`.
     """
     if not isinstance(attention, nn.MultiheadAttention):
         raise ConfigError(f"attention must be a torch.nn.MultiheadAttention, got a {type(attention).__name__}")
@@ -35,25 +35,21 @@ def from_torch_attention(attention: nn.MultiheadAttention, **options: Any) -> Mu
     if used := [name for name, is_used in unsupported.items() if is_used]:
         raise ConfigError(f"attention was built with {' and '.join(used)}, which MultiHeadAttention does not have")
     _check_nothing_is_added(attention)
-    if attention.dropout and attention.training and "dropout" not in options:
-        warnings.warn(
-            f"dropout={attention.dropout} is left out, so the layer matches eval() mode; pass dropout= to keep it",
-            stacklevel=2,
-        )
 
     out_proj = {"out_proj.weight": attention.out_proj.weight, "out_proj.bias": attention.out_proj.bias}
     tensors = {name: tensor for name, tensor in out_proj.items() if tensor is not None}
-    separate = {f"{letter}_proj.weight": getattr(attention, f"{letter}_proj_weight") for letter in "qkv"}
+    separate = {f"{letter}_proj.weight": _weight_in_use(attention, f"{letter}_proj_weight") for letter in "qkv"}
     tensors |= {name: tensor for name, tensor in separate.items() if tensor is not None}
     trainable = {name: tensor.requires_grad for name, tensor in tensors.items()}
     state = {name: tensor.detach() for name, tensor in tensors.items()}
-    for kind, stacked in (("weight", attention.in_proj_weight), ("bias", attention.in_proj_bias)):
-        if stacked is not None:
+    for kind in ("weight", "bias"):
+        if (stacked := _weight_in_use(attention, f"in_proj_{kind}")) is not None:
             for letter, part in zip("qkv", stacked.detach().chunk(3), strict=True):
                 state[f"{letter}_proj.{kind}"], trainable[f"{letter}_proj.{kind}"] = part, stacked.requires_grad
 
     weight = attention.out_proj.weight
     defaults: dict[str, Any] = {"use_rope": False, "device": f"torch:{weight.device}", "dtype": str(weight.dtype)}
+    defaults["dropout"] = attention.dropout
     defaults |= {} if attention.kdim == attention.embed_dim else {"memory_dim": attention.kdim}
     layer = MultiHeadAttention(
         attention.embed_dim, attention.num_heads, bias="q_proj.bias" in state, init="zeros", **(defaults | options)
@@ -65,6 +61,14 @@ def from_torch_attention(attention: nn.MultiheadAttention, **options: Any) -> Mu
     return layer
 
 
+def _weight_in_use(attention: nn.MultiheadAttention, name: str) -> Tensor | None:
+    """A pruned weight's attribute is refreshed only by a call, so it is stale after an optimizer step."""
+    for hook in attention._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:
+            return hook.apply_mask(attention)  # type: ignore[no-any-return,no-untyped-call]
+    return getattr(attention, name)  # type: ignore[no-any-return]
+
+
 def _check_nothing_is_added(attention: nn.MultiheadAttention) -> None:
     """Pruning and parametrizations rename a weight, and its attribute still gives the value in use."""
     names = (name.replace("parametrizations.", "") for name, _ in attention.named_parameters())
@@ -74,6 +78,9 @@ def _check_nothing_is_added(attention: nn.MultiheadAttention) -> None:
         nn.MultiheadAttention.forward,
         MultiheadAttention.forward,
     )
-    own_hooks = isinstance(attention, MultiheadAttention)  # it has one, which does nothing
-    if own_forward or attention._forward_hooks or len(attention._forward_pre_hooks) > own_hooks:
-        warnings.warn("attention's own forward and hooks are left out; only its weights are copied", stacklevel=3)
+    hooks = (*attention._forward_pre_hooks.values(), *attention._forward_hooks.values())
+    if own_forward or any(hook is not _disable_fast_path and not isinstance(hook, BasePruningMethod) for hook in hooks):
+        raise ConfigError(
+            f"attention has {'a forward of its own' if own_forward else 'a forward hook'}, which would be left out; "
+            "to copy the weights alone, load its state_dict into a plain nn.MultiheadAttention and convert that"
+        )

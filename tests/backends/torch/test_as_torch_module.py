@@ -227,7 +227,7 @@ def test_what_would_give_wrong_gradients_is_refused():
         y.sum().backward()
     x = inputs().requires_grad_()
     (gradient,) = torch.autograd.grad(wrapper(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match="second derivative"):
         gradient.sum().backward()
 
 

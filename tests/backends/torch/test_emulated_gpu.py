@@ -47,7 +47,7 @@ def test_such_a_kernel_passes_conformance(hidden, monkeypatch):
 
 
 def test_the_kernel_gets_aligned_rows_both_ways(monkeypatch):
-    monkeypatch.setattr("headwise_torch._sdpa.runs_widened", lambda call: False)
+    monkeypatch.setattr("headwise_torch._sdpa.runs_in_float32", lambda call: False)
     addresses = []
 
     def note(x):

@@ -289,7 +289,10 @@ def test_new_weights_reach_both_sides(change):
 def test_an_adapter_on_the_source_is_not_left_out_silently():
     theirs = source()
     theirs.register_forward_hook(print)
-    with pytest.warns(UserWarning, match="hooks are left out"):
+    with pytest.raises(hw.ConfigError, match="forward hook"):
+        from_torch_attention(theirs)
+    theirs.forward = print
+    with pytest.raises(hw.ConfigError, match="forward of its own"):
         from_torch_attention(theirs)
     theirs.q_lora = Update()
     with pytest.raises(hw.ConfigError, match=r"q_lora\.down"):

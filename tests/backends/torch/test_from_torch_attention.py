@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 import headwise as hw
 from headwise_torch import from_torch_attention
@@ -39,6 +40,19 @@ def test_what_it_cannot_compute_is_refused_by_name(option):
         from_torch_attention(nn.MultiheadAttention(4, 2, **option))
 
 
-def test_dropout_is_not_dropped_silently():
-    with pytest.warns(UserWarning, match="dropout=0.1"):
-        from_torch_attention(nn.MultiheadAttention(4, 2, dropout=0.1))
+@pytest.mark.parametrize("training", [False, True])
+def test_dropout_is_copied_and_spreads_the_output_as_torchs_does(training):
+    torch.manual_seed(0)
+    theirs = nn.MultiheadAttention(4, 2, dropout=0.4, batch_first=True).train(training)
+    ours, x = from_torch_attention(theirs), torch.randn(1, 5, 4).expand(4000, 5, 4)
+    assert (ours.dropout, ours.is_training) == (0.4, training)
+    found, expected = (y.std(0).mean().item() for y in (ours(x), theirs(x, x, x)[0]))
+    assert found == pytest.approx(expected, rel=0.05, abs=1e-6)
+    assert from_torch_attention(theirs, dropout=0.0).dropout == 0
+
+
+def test_a_pruned_weight_is_copied_as_the_next_call_would_use_it():
+    theirs, x = nn.MultiheadAttention(4, 2, batch_first=True), torch.randn(1, 5, 4)
+    prune.l1_unstructured(theirs, "in_proj_weight", 0.5)
+    nn.init.normal_(theirs.in_proj_weight_orig)
+    assert relative_error(from_torch_attention(theirs)(x), theirs(x, x, x)[0]) < 1e-5
