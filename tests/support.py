@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -27,6 +28,39 @@ def relative_error(found, expected):
     found, expected = hw.to_numpy(found).astype(np.float64), hw.to_numpy(expected).astype(np.float64)
     assert found.shape == expected.shape
     return np.abs(found - expected).max() / (np.abs(expected).max() or 1.0)
+
+
+ROUNDING_MULTIPLE = 8
+
+
+def float32_check(peer, run):
+    """A function that asserts that a float32 result equals `run(peer)`, but for rounding. `peer` is a torch module.
+
+    How two float32 results differ depends on the CPU. So both are held to the peer's float64 result, and ours may be
+    off by ROUNDING_MULTIPLE times as much as the peer's own. That counts as at least 4 ulp, since it can be lucky.
+    """
+    import torch
+
+    wide = copy.deepcopy(peer).double()
+    if hasattr(wide, "set_experts_implementation"):  # the others have no float64
+        wide.set_experts_implementation("eager")
+    with torch.no_grad():
+        exact = run(wide)
+        bound = ROUNDING_MULTIPLE * max(relative_error(run(peer), exact), 4 * np.finfo(np.float32).eps)
+
+    def check(found):
+        error = relative_error(found, exact)
+        assert error < bound, f"{error:.2e} from float64, where the bound is {bound:.2e}"
+
+    return check
+
+
+def logits_check(peer, ids, **inputs):
+    """`float32_check` for the logits of a transformers model."""
+    import torch
+
+    inputs = {name: torch.as_tensor(value) for name, value in {"input_ids": ids, **inputs}.items()}
+    return float32_check(peer, lambda model: model(**inputs).logits)
 
 
 def perturbed(module, seed=0):

@@ -13,7 +13,7 @@ import headwise as hw
 from families.autograd_rules import centered, relevance
 from headwise_models import CheckpointError, evaluate, load
 from headwise_models._evaluation.methods import rank_tokens
-from support import DEVICES, relative_error
+from support import DEVICES, logits_check, relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:headwise_models")
@@ -59,13 +59,13 @@ def copy_with(saved, case, folder, without=(), **changes):
 
 def test_logits_and_greedy_tokens(pair):
     folder, peer = pair
-    logits = peer(torch.tensor(IDS)).logits
+    check, check_padded = logits_check(peer, IDS), logits_check(peer, IDS[:1, 7:])
     new = peer.generate(torch.tensor([PROMPT[:4]]), max_new_tokens=10, no_repeat_ngram_size=1)[0, 4:]
     real = np.arange(20) >= np.array([[7], [0]])
     for device in DEVICES:
         model = load(folder, device=device)
-        assert relative_error(model.logits(IDS), logits) < 1e-5
-        assert relative_error(model.logits(IDS, padding_mask=real)[:1, 7:], model.logits(IDS[:1, 7:])) < 1e-5
+        check(model.logits(IDS))
+        check_padded(model.logits(IDS, padding_mask=real)[:1, 7:])
         assert model.generate(PROMPT[:4], 10, no_repeat_ngram_size=1).token_ids == new.tolist()
 
 
@@ -134,12 +134,12 @@ def test_the_evaluation_differentiates_and_scores_through_the_cap(saved):
 )
 def test_the_keys_of_published_configs_give_the_same(saved, tmp_path, case, without, older):
     model = load(copy_with(saved, case, tmp_path, without, **older))
-    assert relative_error(model.logits(IDS), saved[case][1](torch.tensor(IDS)).logits) < 1e-5
+    logits_check(saved[case][1], IDS)(model.logits(IDS))
 
 
 def test_gemma_2_runs_without_its_caps(tmp_path):
     peer = save_tiny("Gemma2", tmp_path, **GEMMA, attn_logit_softcapping=None, final_logit_softcapping=None)
-    assert relative_error(load(tmp_path).logits(IDS), peer(torch.tensor(IDS)).logits) < 1e-5
+    logits_check(peer, IDS)(load(tmp_path).logits(IDS))
 
 
 @pytest.mark.parametrize("save_original_format", [False, True])
@@ -149,14 +149,14 @@ def test_the_text_model_inside_a_multimodal_gemma_3(tmp_path, save_original_form
     config = transformers.Gemma3Config(text_config=LLAMA_SIZES | GEMMA3, vision_config=vision, mm_tokens_per_image=1)
     kind = transformers.Gemma3ForConditionalGeneration
     peer = save_random(kind, config, tmp_path, save_original_format=save_original_format)
-    assert relative_error(load(tmp_path).logits(IDS), peer(torch.tensor(IDS)).logits) < 1e-5
+    logits_check(peer, IDS)(load(tmp_path).logits(IDS))
 
 
 def test_experts_may_be_stored_in_two_tensors(saved, tmp_path):
     peer = saved["moe"][1]
     peer.save_pretrained(tmp_path, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
-    assert relative_error(load(tmp_path).logits(IDS), peer(torch.tensor(IDS)).logits) < 1e-5
+    logits_check(peer, IDS)(load(tmp_path).logits(IDS))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from headwise_models import (
     load,
 )
 from headwise_models._families.t5 import _buckets
-from support import DEVICES, relative_error, run_command
+from support import DEVICES, logits_check, relative_error, run_command
 from tiny_models import edit_json
 
 RANDOM = np.random.default_rng(0)
@@ -54,11 +54,11 @@ def opening_of(peer):
 
 def test_logits_and_greedy_tokens(pair):
     folder, peer = pair
-    logits = peer(torch.tensor(SOURCES), decoder_input_ids=torch.tensor(WRITTEN)).logits
+    check = logits_check(peer, SOURCES, decoder_input_ids=WRITTEN)
     new = peer.generate(torch.tensor([SOURCE]), max_new_tokens=14, no_repeat_ngram_size=1, use_cache=False)[0, 1:]
     for device in DEVICES:
         model = load(folder, device=device, expect=LanguageModel)
-        assert relative_error(model.logits(SOURCES, decoder_ids=WRITTEN), logits) < 1e-5
+        check(model.logits(SOURCES, decoder_ids=WRITTEN))
         assert model.generate(SOURCE, 14, no_repeat_ngram_size=1).token_ids == new.tolist()
 
 
@@ -67,8 +67,8 @@ def test_padded_rows_equal_their_own_runs(pair):
     real, kept = (RANDOM.random(ids.shape) < 0.7 for ids in (SOURCES, WRITTEN))
     padded = hw.to_numpy(model.logits(SOURCES, decoder_ids=WRITTEN, padding_mask=real, decoder_padding_mask=kept))
     for row in range(2):
-        alone = model.logits([SOURCES[row, real[row]]], decoder_ids=[WRITTEN[row, kept[row]]])
-        assert relative_error(padded[None, row, kept[row]], alone) < 1e-5
+        check = logits_check(pair[1], SOURCES[None, row, real[row]], decoder_input_ids=WRITTEN[None, row, kept[row]])
+        check(padded[None, row, kept[row]])
 
 
 @pytest.mark.parametrize("rule", ["attnlrp", "cplrp"])
@@ -232,7 +232,8 @@ def test_an_edit_of_either_stack_holds_in_logits_generation_and_explanation(pair
     with first.register_forward_hook(partial(pushed, 3)), second.register_forward_hook(partial(pushed, slice(None))):
         written = peer.generate(torch.tensor([SOURCE]), max_new_tokens=8, no_repeat_ngram_size=1, use_cache=False)
         logits = peer(torch.tensor([SOURCE]), decoder_input_ids=written[:, :-1]).logits
-    assert relative_error(model.logits([SOURCE], decoder_ids=written[:, :-1], edit=edit), logits) < 1e-5
+        check = logits_check(peer, [SOURCE], decoder_input_ids=written[:, :-1])
+    check(model.logits([SOURCE], decoder_ids=written[:, :-1], edit=edit))
     assert model.generate(SOURCE, 8, no_repeat_ngram_size=1, edit=edit).token_ids == written[0, 1:].tolist()
     e = model.explain_answer(SOURCE, written[0, 1:].tolist(), edit=edit, per_token=False)
     assert e.score == pytest.approx(centered(*e.answer_ids)(logits[0]).item(), rel=1e-4)
@@ -249,8 +250,8 @@ def test_a_run_and_the_lens_end_in_the_first_new_token(pair):
 
 @pytest.mark.parametrize(("case", "sizes"), [("flan", {}), ("bart", {"max_position_embeddings": 128})])
 def test_cite_reports_the_drops_of_transformers(case, sizes, tmp_path):
-    pair = tmp_path, save_seq2seq(case, tmp_path, **sizes)
-    model, passages = load(pair[0]), ["Red. Blue.", "Tan"]
+    pair = tmp_path, save_seq2seq(case, tmp_path, **sizes).double()
+    model, passages = load(pair[0], dtype="float64"), ["Red. Blue.", "Tan"]
     answer = model.explain_answer("?", "Red").answer_ids
 
     def log_probability(*kept):

@@ -18,7 +18,7 @@ from headwise_models import CheckpointError, load
 from headwise_models._networks.experts import Routing
 from headwise_models._networks.network import Feed
 from latent import restated
-from support import relative_error, run_command
+from support import logits_check, relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 
 SIZES = {
@@ -144,7 +144,7 @@ def test_a_checkpoint_as_deepseek_publishes_it(saved, edited):
         seq_aux=True,
         num_nextn_predict_layers=1,
     )
-    assert relative_error(load(folder).logits(IDS), their_logits(saved("v3")[1])) < 1e-5
+    logits_check(saved("v3")[1], IDS)(load(folder).logits(IDS))
 
 
 @pytest.mark.parametrize("variant", ["v2 groups", "v3"])

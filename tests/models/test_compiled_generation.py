@@ -12,7 +12,7 @@ from headwise_models._tasks import language_model
 from headwise_numpy._backend import NumpyBackend
 from headwise_numpy._decoding import Step
 from headwise_numpy._program import Program
-from support import relative_error
+from support import float32_check
 from tiny_models import save_random
 
 STEPS, PROMPT = 48, [5, 9, 200, 31, 77, 140, 8]
@@ -71,14 +71,15 @@ def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
     monkeypatch.setattr(Program, "__call__", counted(Program, "__call__", calls))
     monkeypatch.setattr(language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
 
-    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "no_repeat_ngram_size": 1}
+    options = {"do_sample": False, "return_dict_in_generate": True, "no_repeat_ngram_size": 1}
     expected = peer.generate(torch.tensor([PROMPT]), max_new_tokens=STEPS, **options)
+    check_logits = float32_check(peer, lambda model: model(expected.sequences[:, :-1]).logits[0, len(PROMPT) - 1 :])
 
     def check(device):
         calls.clear(), logits.clear()
         found = load(tmp_path, device=device).generate(PROMPT, STEPS, no_repeat_ngram_size=1).token_ids
         assert found == expected.sequences[0, len(PROMPT) :].tolist()
-        assert relative_error(np.concatenate(logits)[:, 0], torch.cat(expected.logits)) < 1e-5
+        check_logits(np.concatenate(logits)[:, 0])
 
     if family not in NOT_REPLAYED:
         check("torch")

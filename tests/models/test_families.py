@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import headwise as hw
 from headwise_models import load
-from support import DEVICES, relative_error
+from support import DEVICES, logits_check, relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 
 IDS = torch.tensor(np.random.default_rng(0).integers(1, 256, (2, 20)))
@@ -58,11 +58,10 @@ CASES = {
 def test_logits_and_greedy_tokens(case, tmp_path):
     family, options = CASES[case]
     peer = save_tiny(family, tmp_path, tokenizer=False, **options)
-    with torch.no_grad():
-        logits, new = peer(IDS).logits, peer.generate(IDS[:1], max_new_tokens=10, do_sample=False)[0, 20:]
+    check, new = logits_check(peer, IDS), peer.generate(IDS[:1], max_new_tokens=10, do_sample=False)[0, 20:]
     for device in DEVICES:
         model = load(tmp_path, device=device)
-        assert relative_error(model.logits(IDS.tolist()), logits) < 1e-5
+        check(model.logits(IDS.tolist()))
         assert model.generate(IDS[0].tolist(), max_new_tokens=10).token_ids == new.tolist()
 
 
@@ -78,9 +77,9 @@ def test_every_way_to_relevance_agrees(case, rule, device, tmp_path):
 
 @pytest.mark.parametrize("family", ["GPT2", "Mistral"])
 def test_padded_rows_equal_their_own_runs(family, device, tmp_path):
-    save_tiny(family, tmp_path)
+    peer = save_tiny(family, tmp_path)
     model, real = load(tmp_path, device=device), np.arange(20) >= np.array([[7], [0]])
-    assert relative_error(model.logits(IDS, padding_mask=real)[:1, 7:], model.logits(IDS[:1, 7:])) < 1e-5
+    logits_check(peer, IDS[:1, 7:])(model.logits(IDS, padding_mask=real)[:1, 7:])
 
 
 def test_sharded_bfloat16_widens_exactly(tmp_path):
@@ -88,7 +87,7 @@ def test_sharded_bfloat16_widens_exactly(tmp_path):
     peer.to(torch.bfloat16).save_pretrained(tmp_path / "shards", max_shard_size="10KB")
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
     widened = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "shards", dtype=torch.float32)
-    assert relative_error(load(tmp_path / "shards", device="reference").logits(IDS), widened(IDS).logits) < 1e-5
+    logits_check(widened, IDS)(load(tmp_path / "shards", device="reference").logits(IDS))
     narrow = load(tmp_path / "shards", device="torch", dtype="bfloat16")
     assert relative_error(narrow.logits(IDS), widened(IDS).logits) < 5e-2
     assert narrow.explain(IDS[0].tolist()).relevance.dtype == np.float32
@@ -107,7 +106,7 @@ def test_every_spelling_of_rope_gives_the_same(spelling, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     del config["rope_parameters"]
     (tmp_path / "config.json").write_text(json.dumps(config | spelling), encoding="utf-8-sig", newline="\r\n")
-    assert relative_error(load(tmp_path).logits(IDS), peer(IDS).logits) < 1e-5
+    logits_check(peer, IDS)(load(tmp_path).logits(IDS))
 
 
 def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path):
@@ -115,7 +114,7 @@ def test_tied_weights_may_be_stored_under_the_heads_name(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, tmp_path / "model.safetensors")
-    assert relative_error(load(tmp_path).logits(IDS), peer(IDS).logits) < 1e-5
+    logits_check(peer, IDS)(load(tmp_path).logits(IDS))
 
 
 @pytest.mark.parametrize("length", [5, 20], ids=["crossing", "beyond"])
@@ -124,6 +123,6 @@ def test_a_rope_that_changes_with_the_length_generates_what_whole_runs_give(scal
     context = 8 if scaling is DYNAMIC else 32
     peer = save_tiny("Llama", tmp_path, head_dim=4, max_position_embeddings=context, rope_parameters=scaling)
     model, ids = load(tmp_path, device=device), IDS[:1, :length]
-    assert relative_error(model.logits(ids), peer(ids).logits) < 1e-5
+    logits_check(peer, ids)(model.logits(ids))
     new = peer.generate(ids, max_new_tokens=10, no_repeat_ngram_size=1, use_cache=False)[0, length:]
     assert model.generate(ids[0].tolist(), 10, no_repeat_ngram_size=1).token_ids == new.tolist()

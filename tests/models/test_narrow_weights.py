@@ -15,7 +15,7 @@ import headwise as hw
 from headwise.backend import NarrowWeight, ReferenceBackend
 from headwise_models import Set, load
 from headwise_numpy._backend import NumpyBackend
-from support import relative_error
+from support import logits_check, relative_error
 from tiny_models import save_random
 
 IDS = [5, 9, 200, 31, 77, 140, 8]
@@ -37,6 +37,10 @@ def saved(tmp_path_factory):
     return folder
 
 
+def widened(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def narrow(model):
     return {name for name, p in model._network.named_parameters() if isinstance(p.stored, NarrowWeight)}
 
@@ -45,11 +49,11 @@ def narrow(model):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_call_gives_what_float32_gives_and_widens_nothing(tmp_path, family, dtype):
     save(tmp_path, family, dtype)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    peer = widened(tmp_path)
     model, wide = load(tmp_path, device="numpy"), load(tmp_path, device="reference")
     kept = narrow(model)
     assert len(kept) > 6
-    assert relative_error(model.logits([IDS]), peer(torch.tensor([IDS])).logits.detach()) < 1e-5
+    logits_check(peer, [IDS])(model.logits([IDS]))
     for count in (2, 20):
         assert model.generate(IDS, count) == wide.generate(IDS, count)
     for options in ({}, {"recompute": True}, {"attention": "cplrp"}, {"exact": hw.LRPConfig(epsilon=0.1)}):
@@ -126,7 +130,7 @@ def test_a_model_in_memory_is_copied(tmp_path, dtype):
     peer = save(tmp_path, dtype=dtype)
     model = load(peer, device="numpy")
     peer.get_input_embeddings().weight.data.zero_()
-    assert relative_error(model.logits([IDS]), load(tmp_path, device="reference").logits([IDS])) < 1e-5
+    logits_check(widened(tmp_path), [IDS])(model.logits([IDS]))
 
 
 def test_copies_and_other_devices(saved):
@@ -139,7 +143,7 @@ def test_copies_and_other_devices(saved):
     for device, dtype in (("torch", "float32"), ("numpy", "float64")):
         model = load(saved, device="numpy")
         model._network.to(device, dtype)
-        assert relative_error(model.logits([IDS]), expected) < 1e-5
+        logits_check(widened(saved), [IDS])(model.logits([IDS]))
 
 
 def test_a_file_that_is_saved_over_does_not_change_the_model(saved, tmp_path):

@@ -4,11 +4,10 @@ import json
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 from headwise_models import load
-from support import relative_error
+from support import logits_check
 from tiny_models import GPT2_SIZES, LLAMA_SIZES, save_random
 
 IDS = np.random.default_rng(0).integers(0, 256, (1, 40))
@@ -102,4 +101,4 @@ def test_it_loads_without_a_warning_and_equals_transformers(name, tmp_path):
     config = transformers.AutoConfig.from_pretrained(tmp_path, dtype="float32")
     peer = save_random(transformers.AutoModelForCausalLM.from_config, config, tmp_path)
     (tmp_path / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert relative_error(load(tmp_path).logits(IDS), peer(torch.tensor(IDS)).logits.detach()) < 1e-4
+    logits_check(peer, IDS)(load(tmp_path).logits(IDS))

@@ -7,7 +7,7 @@ import transformers
 
 import headwise as hw
 from headwise_models import PromptError, load
-from support import DEVICES, figures, relative_error, run_command
+from support import DEVICES, figures, logits_check, relative_error, run_command
 
 pytestmark = pytest.mark.hub
 CASES = figures("lxt_relevance")["cases"]
@@ -40,11 +40,10 @@ def test_logits_and_greedy_text_equal_transformers(name):
         transformers.AutoTokenizer.from_pretrained(name),
     )
     ids = tokenizer(EIFFEL, return_tensors="pt").input_ids
-    with torch.no_grad():
-        logits, new = peer(ids).logits, peer.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
+    check, new = logits_check(peer, ids), peer.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
     for device in DEVICES[1:]:
         model = load(name, device=device)
-        assert relative_error(model.logits(ids), logits) < 1e-5
+        check(model.logits(ids))
         generated = model.generate(EIFFEL, max_new_tokens=12)
         assert (generated.token_ids, generated.text) == (new.tolist(), tokenizer.decode(new))
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from headwise_models import Add, TextClassifier, load
-from support import relative_error, run_command
+from support import float32_check, logits_check, relative_error, run_command
 from tasks.encoders import relevance, score_of
 from tiny_models import GPT2_SIZES, LLAMA_SIZES, save_byte_tokenizer, save_random, save_tiny
 
@@ -50,8 +50,9 @@ def save(family, folder, pad=PAD):
 def test_logits_and_relevance_are_those_of_transformers(family, tmp_path):
     peer, ids = save(family, tmp_path), torch.tensor([IDS, [*IDS[:3], PAD, PAD], [PAD] * 5])
     model = load(tmp_path, expect=TextClassifier)
-    assert relative_error(model.logits(ids), peer(ids).logits.detach()) < 1e-5
-    assert relative_error(load(peer).logits(ids), peer(ids).logits.detach()) < 1e-5
+    check = logits_check(peer, ids)
+    check(model.logits(ids))
+    check(load(peer).logits(ids))
     short, e = model.explain_batch([IDS[:3], IDS])
     assert relative_error(short.relevance, model.explain(IDS[:3], recompute=True).relevance) < 1e-4
     assert e.score == pytest.approx(score_of(e, peer(ids[:1]).logits[0]).item(), rel=1e-4)
@@ -61,8 +62,8 @@ def test_logits_and_relevance_are_those_of_transformers(family, tmp_path):
 
 def test_without_a_pad_token_the_last_real_token_is_read(tmp_path, device):
     peer, real = save("GPT2", tmp_path, None), np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1]], bool)
-    expected = torch.cat([peer(torch.tensor([row])).logits for row in (IDS[:3], IDS[2:])]).detach()
-    assert relative_error(load(tmp_path, device=device).logits([IDS, IDS], padding_mask=real), expected) < 1e-5
+    check = float32_check(peer, lambda model: torch.cat([model(torch.tensor([r])).logits for r in (IDS[:3], IDS[2:])]))
+    check(load(tmp_path, device=device).logits([IDS, IDS], padding_mask=real))
 
 
 def test_the_command_an_edit_and_the_lens(tmp_path):
