@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headwise_conformance._case import Case
-    from headwise_conformance._own_module import check_module
+    from headwise_conformance._check_module import check_module
     from headwise_conformance._reports import load_report
     from headwise_conformance._results import Report, Result
     from headwise_conformance._runner import run
@@ -21,7 +21,7 @@ _HOMES = {
     "Report": "_results",
     "Result": "_results",
     "cases": "_selection",
-    "check_module": "_own_module",
+    "check_module": "_check_module",
     "load_report": "_reports",
     "run": "_runner",
 }

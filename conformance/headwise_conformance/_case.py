@@ -2,8 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
@@ -26,8 +25,8 @@ GROUPS = (
     "calls",
 )
 ALL = ("float32", "float64", "float16", "bfloat16")
-WIDE = ("float32", "float64")
-NARROW = ("float16", "bfloat16")
+FULL_PRECISION = ("float32", "float64")
+HALF_PRECISION = ("float16", "bfloat16")
 OPT_IN = "past_int32"  # these cases need tens of gigabytes, so only a pattern with this word selects them
 
 Check = Callable[[Trial], None]
@@ -59,7 +58,6 @@ class Case:
 
 
 _registered: dict[str, Case] = {}
-_superseded: set[str] = set()
 
 
 def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Check], Check]:
@@ -76,14 +74,6 @@ def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Ch
     return register
 
 
-@contextmanager
-def superseded() -> Iterator[None]:
-    """The cases that the block adds are selected only by a pattern that matches no other."""
-    before = set(_registered)
-    yield
-    _superseded.update(_registered.keys() - before)
-
-
 def matches(pattern: str, name: str) -> bool:
     """Whether `pattern` is found in `name`. `*` stands for anything, and case and outer spaces do not matter."""
     position = 0
@@ -96,10 +86,9 @@ def matches(pattern: str, name: str) -> bool:
 
 
 @cache
-def written() -> tuple[dict[str, Case], dict[str, Case]]:
-    """The current cases and the superseded ones, by name."""
+def written() -> dict[str, Case]:
+    """The cases of `_cases`, by name."""
     package = import_module("headwise_conformance._cases")
     for module in pkgutil.iter_modules(package.__path__):
         import_module(f"{package.__name__}.{module.name}")
-    current = {name: each for name, each in _registered.items() if name not in _superseded}
-    return current, {name: each for name, each in _registered.items() if name in _superseded}
+    return _registered

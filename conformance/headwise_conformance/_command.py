@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from headwise import ConfigError
-from headwise.services import json_option, print_json, replacing
+from headwise.services import json_option, print_json, printable, replacing
 
 if TYPE_CHECKING:
     from headwise_conformance._selection import Selection
@@ -32,7 +32,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave out the cases that match. It may be repeated.")
 @click.option("--max-size", type=click.IntRange(1), metavar="N", help="Only the cases with no length or width above N.")
-@click.option("--quick", is_flag=True, help="At most 300 cases on few shapes, for a backend that compiles each shape.")
+@click.option(
+    "--quick", is_flag=True, help="A few hundred cases on few shapes, for a backend that compiles each shape."
+)
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Draw other rows from the tables, and run those.")
 @click.option("--minutes", type=float, metavar="M", help="Go on drawing rows for so long.")
 @click.option("--model", metavar="NAME", help="Run the kernel calls that this checkpoint makes.")
@@ -130,7 +132,7 @@ def _selection(
     from headwise_conformance import _last_failed, _reports
     from headwise_conformance._model_calls import of_model
     from headwise_conformance._runner import chosen_seed
-    from headwise_conformance._selection import Selection
+    from headwise_conformance._selection import Selection, by_name
 
     sources = {"--model": model is not None, "--last-failed": last_failed, "--failed-in": failed_in is not None}
     if len(given := [option for option, is_given in sources.items() if is_given]) > 1:
@@ -145,6 +147,11 @@ def _selection(
     names = _last_failed.needed(_reports.load_report(failed_in)) if failed_in else _last_failed.recall(device)
     if not names:
         raise ConfigError(f"no case failed in {failed_in}" if failed_in else f"no failure of {device!r} is on record")
+    if gone := [name for name in names if by_name(name) is None]:
+        listing = printable("\n  ".join([f"This release no longer has {len(gone)} of those cases:", *gone]), "\n")
+        if len(gone) == len(names):
+            raise ConfigError(listing)
+        click.echo(listing, err=True)
     return replace(selection, pool=tuple(names), source=(*given, *([str(failed_in)] if failed_in else [])))
 
 

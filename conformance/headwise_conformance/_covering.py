@@ -12,7 +12,7 @@ from headwise_conformance._tables.table import Table, Value, Values
 Item = tuple[str, Value]
 
 _CHEAP = 10.0  # any row may cost this much
-_HEADROOM = 1.2  # and a dearer one this much more than the values that it is there for
+_HEADROOM = 1.2  # and a costlier one this much more than the values that it is there for
 
 
 def each_value(table: Table, seed: int, limit: float) -> list[Values]:
@@ -53,7 +53,7 @@ class _Draw:
         }
 
     def rows(self, parts: Iterable[Values], limit: float) -> Iterator[Values]:
-        """The dearest come first, since cheap values ride along with them."""
+        """The costliest come first, since cheap values ride along with them."""
         wanted = [(part, row) for part in parts if not self._has_met(part) and (row := cheapest(self.table, part))]
         for part, row in sorted(wanted, key=lambda each: (-self.table.cost(each[1]), self.chance())):
             if not self._has_met(part) and self.table.cost(row) <= limit:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import headwise as hw
 from headwise.services import replacing
 from headwise_conformance._results import Report
+from headwise_conformance._selection import by_name
 
 _FORMAT_VERSION = 1
 
@@ -36,7 +37,7 @@ def recall(device: str) -> list[str]:
 def remember(device: str, report: Report) -> None:
     """Failures of earlier runs stay until a run has them again."""
     ran, before, path = {result.name for result in report.results}, recall(device), _path(device)
-    names = list(dict.fromkeys([*needed(report), *(name for name in before if name not in ran)]))
+    names = list(dict.fromkeys([*needed(report), *(name for name in before if name not in ran and by_name(name))]))
     if names == before:
         return
     try:

@@ -13,7 +13,7 @@ import numpy as np
 import headwise as hw
 from headwise.backend import Array, AttentionCall, DeltaRuleCall, ReferenceBackend
 from headwise.services import PathLike, collect
-from headwise_conformance._drawn import row_case
+from headwise_conformance._row_cases import row_case
 from headwise_conformance._selection import Selection
 from headwise_conformance._tables import TABLES
 from headwise_conformance._tables.attention import Attention
@@ -21,7 +21,7 @@ from headwise_conformance._tables.attention_options import AttentionOptions
 
 _SENTENCE = "The tide went out at noon, and by evening the boats lay on the sand where the children had been digging."
 _LONG = " ".join([_SENTENCE] * 12)  # more than 256 tokens
-_MOST_TRAINED = 1 << 24  # a larger weight's gradient is left out, to spare memory
+_MAX_TRAINED = 1 << 24  # a larger weight's gradient is left out, to spare memory
 _PLAIN = ReferenceBackend()
 
 
@@ -99,7 +99,7 @@ class _Recorder(ReferenceBackend):
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
         outputs, inputs = weight.shape
-        kinds = {"bias": _yes(bias is not None), "weight": "frozen" if weight.size > _MOST_TRAINED else "trained"}
+        kinds = {"bias": _yes(bias is not None), "weight": "frozen" if weight.size > _MAX_TRAINED else "trained"}
         layout = "transposed" if _layout(weight) == "transposed" else "packed" if _layout(x) == "packed" else "fused"
         self._note("linear", **_leading(x), inputs=inputs, outputs=outputs, layout=layout, **kinds)
         if stored := _stored(weight):
@@ -114,8 +114,8 @@ class _Recorder(ReferenceBackend):
         return _PLAIN.norm(x, weight, bias, eps, center)
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-        width, turned, pairs = x.shape[-1], 2 * cos.shape[-1], "interleaved" if interleaved else "half"
-        kinds = {"turned": "all" if turned == width else turned, "pairs": pairs}
+        width, rotary_dim, pairs = x.shape[-1], 2 * cos.shape[-1], "interleaved" if interleaved else "half"
+        kinds = {"rotary_dim": "all" if rotary_dim == width else rotary_dim, "pairs": pairs}
         self._note("rope", **_leading(x, True), width=width, layout=_layout(x), **kinds)
         return _PLAIN.rope(x, cos, sin, interleaved)
 

@@ -12,7 +12,7 @@ import click
 
 import headwise as hw
 from headwise.services import PathLike, print_table, printable
-from headwise_conformance._results import MOST_SHOWN, STATUSES, Report, Result, by_group, result_from, shown
+from headwise_conformance._results import MAX_SHOWN, STATUSES, Report, Result, by_group, result_from, shown
 
 FORMAT_VERSION = 1
 
@@ -52,8 +52,8 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
         detail = result.trace.rstrip() if verbose and result.trace else result.message
         lines = [*detail.splitlines(), *_advice(device, result, report)]
         click.echo("\n  ".join(map(printable, [f"{result.status.upper()} {result.name}", *lines])) + "\n")
-    if not verbose and len(failures) > MOST_SHOWN:
-        click.echo(f"{len(failures) - MOST_SHOWN} more failures are shown by --verbose.\n")
+    if not verbose and len(failures) > MAX_SHOWN:
+        click.echo(f"{len(failures) - MAX_SHOWN} more failures are shown by --verbose.\n")
     print_table(
         ("group", *STATUSES, "error / tolerance"),
         ((name, *map(str, part.counts.values()), _nearest(part)) for name, part in _groups(report).items()),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 STATUSES = ("passed", "failed", "unsupported", "expected", "stale")
-MOST_SHOWN = 20
+MAX_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -91,5 +91,5 @@ def by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
 def shown(failures: Sequence[Result]) -> list[Result]:
     """The failures to show: those that were shrunk, and then some from each group in turn."""
     ranked = [(-1 if r.smallest else rank, r) for group in by_group(failures).values() for rank, r in enumerate(group)]
-    names = {result.name for _, result in sorted(ranked, key=lambda pair: pair[0])[:MOST_SHOWN]}
+    names = {result.name for _, result in sorted(ranked, key=lambda pair: pair[0])[:MAX_SHOWN]}
     return [result for result in failures if result.name in names]

@@ -12,18 +12,18 @@ import headwise as hw
 from headwise.checks import positive_number, whole_number
 from headwise.services import Device, PathLike
 from headwise.services import progress as show_progress
-from headwise_conformance import _drawn
+from headwise_conformance import _row_cases
 from headwise_conformance._case import Case
+from headwise_conformance._execution import Declared
 from headwise_conformance._model_calls import of_model
 from headwise_conformance._reruns import Reruns
 from headwise_conformance._results import Report, Result, shown
 from headwise_conformance._selection import Patterns, Selection, by_name, listed
-from headwise_conformance._verdicts import Declared
 from headwise_conformance._workers import Here, Worker
 
 GROWTH = 1000.0
 _SHRUNK_FOR_EACH_KERNEL = 2
-_LEAST_SEARCH_SECONDS = 30.0
+_MIN_SEARCH_SECONDS = 30.0
 
 
 def run(
@@ -119,7 +119,7 @@ class Session:
                 self._shrink_failures(hosts[0], progress)
             stack.close()  # a device may serve one process at a time
             if isinstance(hosts[0], Worker):
-                self._confirm_failures(max(_LEAST_SEARCH_SECONDS, time.monotonic() - started), progress)
+                self._confirm_failures(max(_MIN_SEARCH_SECONDS, time.monotonic() - started), progress)
 
     def _hosts(self, stack: ExitStack) -> tuple[Sequence[Here | Worker], Declared]:
         if self._jobs != 0:
@@ -190,7 +190,7 @@ class Session:
         """The quickest to fail come first. The others are mostly the same fault."""
         for_kernel: dict[str, list[int]] = {}
         for index, result in sorted(self._failed().items(), key=lambda each: each[1].seconds):
-            if _drawn.by_name(result.name):
+            if _row_cases.by_name(result.name):
                 for_kernel.setdefault(result.name.split("/")[-3], []).append(index)
         chosen = [index for indices in for_kernel.values() for index in indices[:_SHRUNK_FOR_EACH_KERNEL]]
         with show_progress("shrinking failures", len(chosen), progress) as step:
@@ -201,7 +201,7 @@ class Session:
                     found = host.run(case)[0]
                     return found.status == "failed" and bool(found.trace) == raised
 
-                smallest = _drawn.shrunk(result.name, fails)
+                smallest = _row_cases.shrunk(result.name, fails)
                 self._results[index] = replace(result, smallest="" if smallest == result.name else smallest)
                 step()
 

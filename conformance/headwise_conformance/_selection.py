@@ -7,9 +7,9 @@ from itertools import chain
 
 import headwise as hw
 from headwise.checks import positive_number, whole_number
-from headwise_conformance import _drawn
+from headwise_conformance import _row_cases
 from headwise_conformance._case import GROUPS, OPT_IN, Case, matches, written
-from headwise_conformance._quick import QUICK
+from headwise_conformance._quick import quick_cases
 
 Patterns = str | Sequence[str]
 
@@ -29,8 +29,7 @@ def listed(patterns: Patterns) -> tuple[str, ...]:
 
 
 def by_name(name: str) -> Case | None:
-    current, old = written()
-    return current.get(name) or old.get(name) or _drawn.by_name(name)
+    return written().get(name) or _row_cases.by_name(name)
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,12 @@ class Selection:
     def fixed(self) -> list[Case]:
         """The cases, or with a seed those of its first draw."""
         if self.seed is not None:
-            return self._kept(self._matching(next(_drawn.further(self.seed, False))))
-        if self.pool is not None or self.quick:
-            names = [name for name in QUICK if name in self.pool] if self.quick and self.pool else self.pool
-            return self._kept(self._matching(filter(None, map(by_name, QUICK if names is None else names))))
+            return self._kept(self._matching(next(_row_cases.further(self.seed, False))))
+        if self.pool is not None:
+            pool = [each for each in map(by_name, self.pool) if each and (not self.quick or each in quick_cases())]
+            return self._kept(self._matching(pool))
+        if self.quick:
+            return self._kept(self._matching(quick_cases()))
         named = {pattern: by_name(pattern.strip().lower()) for pattern in self.patterns}
         whole = [each for each in named.values() if each]
         loose = [pattern for pattern, each in named.items() if not each]
@@ -78,7 +79,7 @@ class Selection:
         """`first`, which is `fixed()`, and with `minutes` draw after draw."""
         draws: Iterable[list[Case]] = ()
         if self.seed is not None and self.minutes is not None:
-            draws = _drawn.further(self.seed + 1, True)
+            draws = _row_cases.further(self.seed + 1, True)
         for each in chain(first, chain.from_iterable(self._kept(self._matching(draw)) for draw in draws)):
             yield each
             if each.name == self.until:
@@ -115,12 +116,10 @@ class Selection:
 
 def _found_by(pattern: str) -> list[Case]:
     asked = OPT_IN in pattern.lower()
-    found = [each for each in _in_order() if matches(pattern, each.name) and (asked or OPT_IN not in each.name)]
-    return [each for each in found if each.name not in written()[1]] or found
+    return [each for each in _in_order() if matches(pattern, each.name) and (asked or OPT_IN not in each.name)]
 
 
 @cache
 def _in_order() -> list[Case]:
-    current, old = written()
-    every = dict.fromkeys([*current.values(), *old.values(), *filter(None, map(by_name, QUICK)), *_drawn.covering()])
+    every = dict.fromkeys([*written().values(), *quick_cases(), *_row_cases.covering()])
     return sorted(every, key=lambda each: GROUPS.index(each.group))

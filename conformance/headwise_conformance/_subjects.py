@@ -156,21 +156,6 @@ class Function(Subject):
         )
 
 
-class Kernel(Subject):
-    """Methods of the backend, which `start` calls directly."""
-
-    def __init__(
-        self, name: str, draw: Draw, start: Callable[[Side, Arrays], Run], size: int, *, wide: Sequence[str] = ()
-    ) -> None:
-        self.name, self.size, self.wide, self._draw, self._start = f"kernel.{name}", size, wide, draw, start
-
-    def draw(self, trial: Trial) -> Hosts:
-        return self._draw(trial)
-
-    def start(self, side: Side, arrays: Arrays) -> Run:
-        return self._start(side, arrays)
-
-
 def on_host(side: Side, arrays: Arrays) -> Hosts:
     return {name: side.get(array) for name, array in arrays.items()}
 

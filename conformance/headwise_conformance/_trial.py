@@ -55,7 +55,7 @@ class Side:
     def put(self, host: ArrayLike, dtype: str | None = None) -> Array:
         """A copy on the backend. Floats take `dtype`, by default the side's; booleans and integers stay as they are."""
         copy = np.array(host, order="C")
-        return self.backend.from_numpy(copy, dtype or (self.dtype if copy.dtype.kind == "f" else None))
+        return self.backend.from_numpy(copy, (dtype or self.dtype) if copy.dtype.kind == "f" else None)
 
     def get(self, array: Array) -> Host:
         """A float64 copy on the host."""
@@ -114,20 +114,20 @@ class Trial(Side):
         expected: ArrayLike,
         pass_name: str = "forward",
         *,
-        least_scale: float = 0.0,
-        least_tolerance: float = 0.0,
+        min_scale: float = 0.0,
+        min_tolerance: float = 0.0,
     ) -> None:
         """Hold the scale-relative error to the tolerance of "forward", "backward" or "relevance".
 
-        `least_scale` is for a sum whose terms cancel: their size. `least_tolerance` is the error of `expected` itself.
+        `min_scale` is for a sum whose terms cancel: their size. `min_tolerance` is the error of `expected` itself.
         """
-        self._compare(what, found, expected, max(tolerance(pass_name, self.dtype), least_tolerance), least_scale)
+        self._compare(what, found, expected, max(tolerance(pass_name, self.dtype), min_tolerance), min_scale)
 
     def all_close(self, what: str, found: Mapping[str, Array], expected: Mapping[str, Host], pass_name: str) -> None:
         """`close` for each entry of `expected`."""
         for name, scale in shared_scales(expected).items():
             self.require(found.get(name) is not None, f"{what} {name} is missing")
-            self.close(f"{what} {name}".strip(), found[name], expected[name], pass_name, least_scale=scale)
+            self.close(f"{what} {name}".strip(), found[name], expected[name], pass_name, min_scale=scale)
 
     def equal(self, what: str, found: Array, expected: ArrayLike) -> None:
         """The same numbers, NaN included. A single number stands for an array full of it."""
@@ -160,10 +160,10 @@ class Trial(Side):
     def _host(self, found: Array) -> Host:
         return np.asarray(found) if isinstance(found, np.ndarray | np.generic) else self.get(found)
 
-    def _compare(self, what: str, found: Array, expected: ArrayLike, bound: float, least_scale: float) -> None:
+    def _compare(self, what: str, found: Array, expected: ArrayLike, bound: float, min_scale: float) -> None:
         found, expected = self._host(found), np.asarray(expected, np.float64)
         self.require(found.shape == expected.shape, f"{what} must have shape {expected.shape}, got {found.shape}")
-        worst = discrepancy(found, expected, least_scale)
+        worst = discrepancy(found, expected, min_scale)
         comparison = Comparison(what, worst, bound)
         if worst.error > bound:
             verdict = f"error {worst.error:.2e}, tolerance {bound:.2g}"

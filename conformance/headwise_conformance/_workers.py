@@ -17,9 +17,9 @@ import psutil
 
 import headwise as hw
 from headwise_conformance._case import Case
+from headwise_conformance._execution import Declared, attempt
 from headwise_conformance._results import Result, result_from
 from headwise_conformance._selection import by_name
-from headwise_conformance._verdicts import Declared, attempt
 
 # Ctrl-C is the parent's to answer. A backend's own prints go to standard error, even those of C code.
 _START = """

@@ -4,9 +4,9 @@ import pytest
 
 import headwise as hw
 from headwise_conformance._case import Case
+from headwise_conformance._execution import Declared, run_case
 from headwise_conformance._reports import rerun_command
 from headwise_conformance._selection import cases
-from headwise_conformance._verdicts import Declared, run_case
 
 
 @pytest.fixture(scope="module")

@@ -201,7 +201,7 @@ halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)[None]
 matrix = Matrix.of(NarrowWeight(halves.view(np.uint16), "float16"))
 found = product(Workers(), np.ones((1, 1), np.float32), matrix, None)
 np.testing.assert_array_equal(found, halves.astype(np.float32))
-report = headwise_conformance.run("numpy", ["model_size", "kernel.attention.*1025*float32"])
+report = headwise_conformance.run("numpy", "sizes/*float32", quick=True)
 print(loops("linear").LANES, report.failures)
 """
     assert python(code, **as_on(tmp_path, "x86-64", ["sse2"])) == "16 []"

@@ -56,7 +56,7 @@ def report(*arguments):
 
 
 def test_a_right_backend_passes_and_lacking_dtypes_are_counted_apart(device):
-    status, found = report(device, "-k", "forward/kernel.linear.vector")
+    status, found = report(device, "-k", "forward/kernel.attention.full.5")
     declared = len(hw.get_backend(device).dtypes)
     assert (status, found["ok"], found["format_version"]) == (0, True, 1)
     assert found["counts"] == {"passed": declared, "failed": 0, "unsupported": 4 - declared, "expected": 0, "stale": 0}
@@ -140,7 +140,7 @@ def test_an_expected_failure_needs_a_pattern_and_a_reason(install, declared):
         (["reference", "-k", "no such [case"], "no case matches 'no such [case'"),
         (["--list", "-k", "unheard_of"], "no case matches"),
         (["reference", "-k", "1025", "--max-size", "9"], "a size of at most 9"),
-        (["--list", "-k", "model_size", "--quick"], "among those of --quick"),
+        (["--list", "-k", "past_int32", "--quick"], "among those of --quick"),
         (["--list", "-k", LINEAR, "--exclude", "oracle"], "outside 'oracle'"),
         (["--list", "-k", LINEAR, "--until", "forward"], "the whole name of a selected case"),
         (["--list", "--seed", "1", "--quick"], "no other source of cases"),
@@ -196,8 +196,18 @@ def test_a_report_of_the_first_release_opens_whole_and_its_failures_run_again():
     written = json.loads(json.dumps(as_json(opened, stored["device"])))
     assert all(old.items() <= new.items() for old, new in zip(stored.pop("results"), written["results"], strict=True))
     assert stored.items() <= written.items()
-    status, found = report("reference", "--failed-in", path)
-    assert (status, [r["name"] for r in found["results"]]) == (0, [r.name for r in opened.failures[1:]])
+    again = run_command("conformance", "reference", "--failed-in", path, "--json", "--jobs", 0)
+    *kept, gone = (result.name for result in opened.failures[1:])
+    assert (again.exit_code, [r["name"] for r in json.loads(again.stdout)["results"]]) == (0, kept)
+    assert f"no longer has 1 of those cases:\n  {gone}\n" in again.stderr
+
+
+def test_a_report_whose_failed_cases_are_all_gone_is_refused(tmp_path):
+    results = [{"name": "forward/gone/float32", "status": "failed"}]
+    (path := tmp_path / "report.json").write_text(json.dumps({"format_version": 1, "device": "x", "results": results}))
+    result = run_command("conformance", "reference", "--failed-in", path)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "forward/gone/float32" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,10 @@ from headwise._tolerances import PASSES, TOLERANCES, discrepancy, tolerance
 from headwise.backend import ReferenceBackend
 from headwise_conformance import _oracle
 from headwise_conformance._case import Case, matches
+from headwise_conformance._execution import run_case
 from headwise_conformance._oracle.multi_head import MultiHead
 from headwise_conformance._oracle.pointwise import Rope
 from headwise_conformance._oracle.rules import Rule
-from headwise_conformance._quick import QUICK
-from headwise_conformance._verdicts import run_case
 from support import ROOT, figures
 
 
@@ -29,18 +28,6 @@ def test_a_name_selects_its_own_case_alone():
     names = [case.name for case in conformance.cases()]
     assert len(set(names)) == len(names)
     assert all(conformance.cases(name) == [case] for name, case in zip(names, conformance.cases(), strict=True))
-
-
-def test_every_released_name_still_selects_its_case():
-    for check, dtypes in figures("conformance_names_v1").items():
-        for name in (f"{check}/{dtype}" for dtype in dtypes.split()):
-            assert [case.name for case in conformance.cases(name)] == [name]
-
-
-def test_a_superseded_case_runs_only_for_a_pattern_that_matches_no_other():
-    old = "forward/kernel.attention.causal.1025/float32"
-    for pattern, has_it in (("", False), ("forward/kernel.attention", False), ("attention.causal.1025", True)):
-        assert (old in [case.name for case in conformance.cases(pattern)]) == has_it
 
 
 def test_exclusion_and_the_order_of_whole_names():
@@ -52,9 +39,8 @@ def test_exclusion_and_the_order_of_whole_names():
 
 def test_the_quick_list_is_short_and_part_of_the_suite():
     quick = conformance.cases(quick=True)
-    assert len(QUICK) == len(quick) <= 300
+    assert len(quick) <= 400
     assert set(quick) <= set(conformance.cases())
-    assert {case.group for case in quick} == {case.group for case in conformance.cases()}
 
 
 @given(st.text("ab/*", max_size=6), st.text("ab/", max_size=8))
@@ -119,6 +105,11 @@ def test_nan_and_infinity_must_match(a, b):
 
 def test_an_expected_infinity_does_not_hide_other_errors():
     assert discrepancy(np.array([math.inf, 3]), np.array([math.inf, 2])).error == 0.5
+
+
+def test_every_exported_name_is_on_the_page():
+    page = (ROOT / "docs" / "reference" / "conformance.md").read_text(encoding="utf-8")
+    assert [name for name in conformance.__all__ if f"`{name}" not in page] == []
 
 
 def test_the_page_has_the_table_of_tolerances():

@@ -1,6 +1,5 @@
 """The tables: what their covering sets cover, how rows are named, and how failures shrink."""
 
-import re
 import zlib
 from itertools import combinations
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 import headwise_conformance as conformance
 from headwise_conformance._covering import cheapest
 from headwise_conformance._tables import TABLES
-from support import ROOT, run_command
+from support import run_command
 from wrong_backends import wrong_backends
 
 
@@ -47,16 +46,9 @@ def test_each_option_comes_up_on_each_fast_path(kernel):
     assert [part for part in affordable if not any(part.items() <= row.items() for row in drawn)] == []
 
 
-def test_the_page_counts_the_pairs_that_meet():
-    page = (ROOT / "docs" / "reference" / "conformance.md").read_text(encoding="utf-8")
-    for kernel, table in TABLES.items():
-        valid = sum(cheapest(table, pair) is not None for pair in table.pairs())
-        assert re.search(rf"^\| `{kernel}` .* {valid - len(apart(kernel, 'float32')):,} of {valid:,} \|$", page, re.M)
-
-
 def test_the_drawn_names_are_the_same_on_every_machine():
     """Backends name them in `expected_failures`. Change this sum only with a table."""
-    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 4201503792
+    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 296386250
 
 
 @given(st.data(), st.sampled_from(list(TABLES.values())))

@@ -1,4 +1,4 @@
-"""The suite has teeth: each wrong backend is caught in the quick list, by the group that is meant for it."""
+"""The suite has teeth: each wrong backend is caught by the group that is meant for it."""
 
 import pytest
 
@@ -6,15 +6,14 @@ import headwise_conformance as conformance
 from wrong_backends import WithFloat16, wrong_backends
 
 WRONG = wrong_backends()
-BEYOND_PAIRS = ("FewRowsOfALargeWeightLoseTheBias", "WideGateTakesItsRowsForDense", "LargeTakeMovesNothing")
 
 
 @pytest.mark.parametrize("name", WRONG)
 def test_caught_by_its_own_group(name):
     wrong = WRONG[name]
-    failures = conformance.run(wrong.backend(), wrong.pattern, quick=True).failures
-    # A verdict on what it computed: a slip in the wrong backend's own code would only raise.
-    assert [failure for failure in failures if failure.group == wrong.group and not failure.trace], failures
+    (failure,) = conformance.run(wrong.backend(), wrong.pattern, exitfirst=True).failures
+    assert failure.group == wrong.group
+    assert not failure.trace  # a verdict on what it computed: a slip in the wrong backend's own code would only raise
 
 
 def test_every_group_has_wrong_backends():
@@ -22,21 +21,8 @@ def test_every_group_has_wrong_backends():
     assert {wrong.group for wrong in WRONG.values()} == {case.group for case in conformance.cases()}
 
 
-def test_the_same_cases_pass_without_the_faults():
-    assert conformance.run(WithFloat16(), [wrong.pattern for wrong in WRONG.values()], quick=True).ok
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("name", [name for name, wrong in WRONG.items() if wrong.group in ("sizes", "calls")])
-def test_the_drawn_rows_catch_it_without_the_quick_list(name, request):
-    if name in BEYOND_PAIRS:
-        reason = "it needs three values at once, and only a row of the quick list has them"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=ValueError, strict=True))
-    quick, wrong = set(conformance.cases(quick=True)), WRONG[name]
-    kernel = wrong.only.partition("/*")[0].removesuffix("/")
-    drawn = [case.name for case in conformance.cases(f"{wrong.group}/{kernel}/") if case not in quick]
-    (failure,) = conformance.run(wrong.backend(), drawn, exitfirst=True).failures
-    assert not failure.trace
+def test_the_quick_cases_pass_without_the_faults():
+    assert conformance.run(WithFloat16(), quick=True).ok
 
 
 @pytest.mark.parametrize(

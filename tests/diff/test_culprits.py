@@ -243,7 +243,7 @@ def test_a_fault_that_shows_only_in_a_long_generation_is_located():
 
     culprit = hw.diff("reference", Hasty(), cases=["grouped"]).culprit
     assert (culprit.pass_name, culprit.stage) == ("decode", "q_proj")
-    assert not headwise_conformance.run(Hasty(), "kernel.linear.decoding").ok
+    assert not headwise_conformance.run(Hasty(), "sizes/kernel.linear/tokens.1/float32").ok
 
 
 def test_the_built_in_cases_reach_every_kernel():

@@ -1,7 +1,7 @@
 """The conformance suite on the real backend, with its kernels on the shim.
 
 By default each small check runs at both warp widths and some larger ones at one, with the dtypes taking turns. With
-HEADWISE_SHIM_EVERY_CASE=1 the cases up to MOST_SIZE run at both, but of the larger drawn rows only the quick list's.
+HEADWISE_SHIM_EVERY_CASE=1 the cases up to MAX_SIZE run at both, but of the larger drawn rows only the quick list's.
 """
 
 import os
@@ -12,48 +12,48 @@ import pytest
 import headwise_conformance as conformance
 
 EVERY_CASE = os.environ.get("HEADWISE_SHIM_EVERY_CASE") == "1"
-SMALL, MOST_SIZE = 16, 256
+SMALL, MAX_SIZE = 16, 256
 # Past SMALL: the edges of tiles, more keys than one split, and heads wider than one block.
-LARGER = (
-    "kernel.attention.*.65/",
-    ".1x",
-    "attention.s*.33x150/",
-    "two_sided.33x150/",
-    ".140x7/",
-    ".9x130/",
-    "width_192_128",
-    "width_80_48",
-    "norm",
-    "rope",
-    "delta",
-    "_norm.width_6",
-    "_norm.tokens_6",
-    "rope.*.tokens_6",
-    "delta_rule.decay_*t.6",
+HEADS = "batch.2+kv_heads.2+group.3"
+ATTENTION = (
+    *(f"attention/{HEADS}+queries.65+width.8{each}" for each in ("", "+causal.no", "+window.10", "+pads.left")),
+    *(f"attention/{HEADS}+queries.9+keys.130+width.8+{each}" for each in ("mask.each", "bias.shared", "pads.right")),
+    *(f"attention/{HEADS}+queries.1+keys.65+width.8{each}" for each in ("", "+window.10", "+pads.left", "+bias.keys")),
+    *(f"attention/group.2+queries.33+width.{each}" for each in ("64", "80+value_width.48", "192+value_width.128")),
+    "attention/group.3+queries.140+keys.7+width.8",
+    "attention/group.3+queries.129+width.8+window.10",
 )
+ROWS = (
+    *ATTENTION,
+    *(f"attention_options/{HEADS}+queries.33+keys.150+{each}" for each in ("softcap.2.0", "sinks.yes", "ahead.9")),
+    *(f"norm/{each}" for each in ("tokens.3+width.65", "tokens.3+width.63+kind.layer+bias.yes", "tokens.65+width.6")),
+    *(f"rope/{each}" for each in ("tokens.65", "tokens.63+pairs.interleaved", "tokens.3+width.130")),
+    *(f"delta_rule/{each}" for each in ("tokens.65", "tokens.63+order.decay_last", "tokens.1+width.128")),
+)
+LARGER = ("norm", "rope", "delta")
 DRAWN = ("sizes/kernel", "sizes/layer", "calls/")  # a row may be large in several dimensions, which the shim is slow at
-FOR_TENSOR_CORES = (
-    "causal.33.width_",
-    "window.129/",
-    "causal.140x7/",
-    "padded.65/",
-    "masked.9x130/",
-    "masks/attention",
-)
+DTYPES = ("float32", "float64", "float16", "bfloat16")
 GROUPS = sorted({case.group for case in conformance.cases(max_size=SMALL)})
 
 
 def chosen(group, turn):
-    every = [case for case in conformance.cases(max_size=MOST_SIZE) if case.group == group]
+    every = [case for case in conformance.cases(max_size=MAX_SIZE) if case.group == group]
     if EVERY_CASE:
         quick = conformance.cases(quick=True)
         return [case for case in every if case.size <= SMALL or case in quick or not case.name.startswith(DRAWN)]
     larger = [
         case
         for case in conformance.cases(LARGER, exclude=DRAWN)
-        if case.group == group and SMALL < case.size <= MOST_SIZE
+        if case.group == group and SMALL < case.size <= MAX_SIZE
     ]
+    larger += rows(ROWS, DTYPES) if group == "sizes" else []
     return in_turn([case for case in every if case.size <= SMALL], turn) + in_turn(larger, turn)[turn % 2 :: 2]
+
+
+def rows(texts, dtypes):
+    found = conformance.cases([f"sizes/kernel.{text}/{dtype}" for text in texts for dtype in dtypes])
+    assert len(found) == len(texts) * len(dtypes)
+    return found
 
 
 def in_turn(cases, turn):
@@ -76,9 +76,9 @@ def test_group(machine, group, warp):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_tensor_cores(machine, dtype):
-    patterns = ("attention", "masks/", "extremes/") if EVERY_CASE else FOR_TENSOR_CORES
-    cases = conformance.cases(patterns, max_size=MOST_SIZE, exclude=DRAWN)
-    cases += conformance.cases("sizes/kernel.attention/", max_size=MOST_SIZE, quick=True)
+    patterns = ("attention", "masks/", "extremes/") if EVERY_CASE else ("masks/attention",)
+    cases = conformance.cases(patterns, max_size=MAX_SIZE, exclude=DRAWN)
+    cases += conformance.cases("sizes/kernel.attention/", max_size=MAX_SIZE, quick=True) + rows(ATTENTION, [dtype])
     passes("cupy:tensor-cores", [case for case in cases if case.dtype == dtype])
     assert machine.launches["mma_forward"] > 20
     assert machine.launches["mma_backward"] > 20

@@ -4,7 +4,7 @@ import pytest
 
 import headwise_conformance as conformance
 
-ATTENTION = "gradient/kernel.attention.causal.65/float32"
+ATTENTION = "sizes/kernel.attention/batch.2+kv_heads.2+group.3+queries.65+width.8/float32"
 
 
 def replacing(old, new):
@@ -44,7 +44,7 @@ FAULTS = {
         "barrier",
     ),
     "no wait for an asynchronous copy": (
-        "forward/kernel.attention.causal.33.width_64_64/bfloat16",
+        "sizes/kernel.attention/group.2+queries.33+width.64/bfloat16",
         replacing("        finish_copies();\n", ""),
         "copy under way",
     ),

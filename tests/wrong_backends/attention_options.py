@@ -94,7 +94,7 @@ class KeyMaskOnlyBesideFirstKeys(ReferenceBackend):
         return super().attention(replace(call, visibility=seen), keep)
 
 
-@wrong("sizes", "kernel.attention_options/*keys.8200")
+@wrong("sizes", "kernel.attention_options/*queries.1+keys.1025*sinks")
 class EachSplitOfTheKeysAddsTheSink(ReferenceBackend):
     attention_options = ("sinks",)
 

@@ -83,7 +83,7 @@ class ActivationRuleUsesTheSlope(ReferenceBackend):
         return super().activation_backward(grad, x, kind, False)
 
 
-@wrong("relevance", "kernel.attention.causal.9/float32", stage="context")
+@wrong("relevance", "kernel.attention.causal.5/float32", stage="context")
 class RelevanceOffByATenthOfAPercent(ReferenceBackend):
     def attention_relevance(self, relevance, call, out, saved, epsilon, want_bias):
         return super().attention_relevance(relevance * 1.001, call, out, saved, epsilon, want_bias)

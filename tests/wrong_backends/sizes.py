@@ -121,7 +121,7 @@ class FlipStopsAt4096Columns(ReferenceBackend):
     xp = _Namespace(flip=lambda x, axis: np.concatenate([np.flip(x[..., :4096], axis), x[..., 4096:]], axis=-1))
 
 
-@wrong("sizes", "layer.cache/")
+@wrong("sizes", "layer.cache/kind.latent")
 class LargeTakeMovesNothing(ReferenceBackend):
     xp = _Namespace(
         take=lambda x, index, axis: x if x.shape[-1] >= 256 and len(x) == len(index) else x.take(index, axis)

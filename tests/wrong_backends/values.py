@@ -109,7 +109,7 @@ class ScaleOfThePaddedWidth(ReferenceBackend):
         return super().attention(replace(call, scale=call.scale * (width / padded) ** 0.5), keep)
 
 
-@wrong("forward", "kernel.attention.causal.3x9/unsaved")
+@wrong("sizes", "kernel.attention/*width.64")
 class InferenceShortcutDropsTheMask(ReferenceBackend):
     def attention(self, call, keep):
         return super().attention(call if keep else replace(call, visibility=Visibility()), keep)
@@ -154,7 +154,7 @@ class BackwardSkipsAShortLastTile(ReferenceBackend):
         return super().attention_backward(grad, call, out, saved, want_bias)
 
 
-@wrong("gradient", "kernel.attention.full.9/float32", stage="context")
+@wrong("gradient", "kernel.attention.full.5/float32", stage="context")
 class QueryGradientOffByATenthOfAPercent(ReferenceBackend):
     def attention_backward(self, grad, call, out, saved, want_bias):
         signals = super().attention_backward(grad, call, out, saved, want_bias)

@@ -4,7 +4,7 @@ Describe a subject (`_subjects.py`), and hand it to the generic checks (`_checks
 
     layer = Layer("mla.causal", partial(hw.MLA, 12, 5, 3, causal=True), (2, 9, 12))
     function = Function("attention.causal", hw.functional.attention, draw_q_k_v, 65, causal=True)
-    kernel = Kernel("rope.half", draw, start, 65)   # `start` calls the backend's methods and returns a `Run`
+    kernel = Kernel("rope.long", "rope", "tokens.65+width.64")   # a row of a table, which calls the backend's methods
 
     against_oracle(subject, forward, relevance)   # scalar loops from `_oracle/`, at a small shape
     against_reference(subject)                    # forward, gradient and relevance, in every dtype

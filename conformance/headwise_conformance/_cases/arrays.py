@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import headwise as hw
-from headwise_conformance._case import WIDE, case
+from headwise_conformance._case import FULL_PRECISION, case
 from headwise_conformance._trial import Trial
 
 
@@ -61,7 +61,7 @@ def _(trial: Trial) -> None:
         trial.close(f"sum_to {shape}", total, host.sum(axis=axes).reshape(shape))
 
 
-@case("forward/arrays/erf", WIDE)
+@case("forward/arrays/erf", FULL_PRECISION)
 def _(trial: Trial) -> None:
     x = trial.normal(4, 9, scale=2)
     found = trial.backend.erf(trial.put(x))

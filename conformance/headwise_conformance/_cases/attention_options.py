@@ -12,6 +12,7 @@ import headwise as hw
 from headwise.ops import Initializer, Tape, Value
 from headwise.passes import Pass, record
 from headwise_conformance._case import case
+from headwise_conformance._cases.attention import attention, check_function
 from headwise_conformance._checks import (
     against_oracle,
     against_reference,
@@ -20,89 +21,33 @@ from headwise_conformance._checks import (
     finite_differences,
     padding,
 )
-from headwise_conformance._oracle import attention as oracle
 from headwise_conformance._oracle.multi_head import MultiHead
 from headwise_conformance._oracle.pointwise import Rope
 from headwise_conformance._oracle.rules import Rule
-from headwise_conformance._subjects import Arrays, Function, Hosts, Layer, Run
+from headwise_conformance._subjects import Arrays, Hosts, Layer, Run
 from headwise_conformance._trial import Side, Trial
 
-_BATCH, _HEADS, _KV_HEADS = 2, 6, 2
 _SEED = 2**40 + 7  # both of its words count
-
-
-def _function(name: str, queries: int, keys: int, *extras: str, reach: int = 2, **options: Any) -> Function:
-    shapes = {"q": (_HEADS, queries, 8), "k": (_KV_HEADS, keys, 8), "v": (_KV_HEADS, keys, 8)}
-    more = {"bias": (_BATCH, 1, queries, keys), "sinks": (_HEADS,), "relative_bias": (_HEADS, 2 * reach + 1)}
-
-    def draw(trial: Trial) -> Hosts:
-        hosts = {key: trial.normal(_BATCH, *shape) for key, shape in shapes.items()}
-        return hosts | {key: trial.normal(*more[key]) for key in extras}
-
-    return Function(f"attention.{name}", hw.functional.attention, draw, max(queries, keys), wrt=extras, **options)
-
-
-def _anchor(function: Function) -> None:
-    options = function.options
-
-    def samples(a: dict[str, Any]) -> list[oracle.Attention]:
-        left, right = options.get("window", (None, None))
-        sees = oracle.around(len(a["q"][0][0]), len(a["k"][0][0]), left, 0 if options.get("causal") else right)
-        return [
-            oracle.Attention(
-                *(a[name][n] for name in "qkv"),
-                sees=sees,
-                bias=a["bias"][n] * _HEADS if "bias" in a else None,
-                softcap=options.get("softcap"),
-                sinks=a.get("sinks"),
-                relative_bias=a.get("relative_bias"),
-                dropout=oracle.dropout(options["dropout"], options["seed"], n) if "dropout" in options else None,
-            )
-            for n in range(_BATCH)
-        ]
-
-    def relevance(a: dict[str, Any], arriving: Any, rule: Rule) -> dict[str, Any]:
-        shares = [each.shares(r, rule) for each, r in zip(samples(a), arriving, strict=True)]
-        summed_over = {"bias": 1, "sinks": 0, "relative_bias": 0}  # the axis along which each is shared
-        totals = {name: np.sum([s[name] for s in shares], summed_over.get(name, ())) for name in a}
-        return totals | ({"bias": totals["bias"][:, None]} if "bias" in a else {})
-
-    against_oracle(function, lambda a: [each.output for each in samples(a)], relevance)
-    against_reference(function)
-    finite_differences(function)
-
-
+_BIAS, _SINKS, _RELATIVE = {"bias": (2, 1, 4, 6)}, {"sinks": (6,)}, {"relative_bias": (6, 5)}
 _TOGETHER: dict[str, Any] = {"softcap": 1.5, "window": (3, 1), "dropout": 0.25, "seed": _SEED}
-EVERY_OPTION = _function("every_option", 4, 6, "bias", "sinks", "relative_bias", **_TOGETHER)
+
+EVERY_OPTION = attention("every_option", 4, 6, {**_BIAS, **_SINKS, **_RELATIVE}, **_TOGETHER)
 for _each in (
-    _function("softcap", 4, 5, "bias", softcap=0.8, causal=True),
-    _function("sinks", 6, 4, "sinks", causal=True),
-    _function("two_sided", 7, 7, window=(2, 1)),
-    _function("relative_bias", 4, 6, "relative_bias"),
-    _function("dropout", 4, 5, dropout=0.3, seed=_SEED),
+    attention("softcap", 4, 6, _BIAS, softcap=0.8, causal=True),
+    attention("sinks", 6, 4, _SINKS, causal=True),
+    attention("two_sided", 7, 7, window=(2, 1)),
+    attention("relative_bias", 4, 6, _RELATIVE),
+    attention("dropout", 4, 5, dropout=0.3, seed=_SEED),
     EVERY_OPTION,
 ):
-    _anchor(_each)
+    check_function(_each)
 contract(EVERY_OPTION)
-
-# Each option by itself, since a mixture reaches only a backend that declares all of it: past the edges of tiles, and
-# in one decoding step over several splits of the keys.
-for _queries, _keys in ((33, 150), (1, 300)):
-    _size = f"{_queries}x{_keys}"
-    for _each in (
-        _function(f"softcap.{_size}", _queries, _keys, softcap=2.0, causal=True),
-        _function(f"sinks.{_size}", _queries, _keys, "sinks", causal=True),
-        _function(f"two_sided.{_size}", _queries, _keys, window=(_keys // 2, 9)),
-        _function(f"relative_bias.{_size}", _queries, _keys, "relative_bias", reach=40),
-        _function(f"dropout.{_size}", _queries, _keys, dropout=0.1, seed=_SEED, causal=True),
-    ):
-        against_reference(_each, ("float32", "bfloat16"), group="masks")
 for _name, _queries, _window in (
     ("left_open", 9, (None, 2)),
     ("right_open", 5, (1, None)),
     ("more_queries", 14, (1, 2)),
 ):
-    against_reference(_function(f"two_sided.{_name}", _queries, 9, window=_window), group="masks")
+    against_reference(attention(f"two_sided.{_name}", _queries, 9, window=_window), group="masks")
 
 
 @case("masks/attention/two_sided_window_counts_neighbours", size=4)
@@ -126,7 +71,7 @@ def _(trial: Trial) -> None:
             trial.finite(f"gradient of {name}", signal)
 
 
-class _WithDistances(hw.MultiHeadAttention):
+class _WithRelativeBias(hw.MultiHeadAttention):
     def __init__(self, *sizes: int, **options: Any) -> None:
         super().__init__(*sizes, **options)
         self.distances = Initializer(self, 0, "xavier").weight(self.num_heads, 7)
@@ -135,7 +80,7 @@ class _WithDistances(hw.MultiHeadAttention):
         return super().wire(tape, x, relative_bias=tape.parameter(self.distances), **options)
 
 
-class _Crossing(Layer):
+class _CrossAttention(Layer):
     """Its arrays are "x", "memory" and its parameters. The memory has pads."""
 
     real = np.array([[True] * 5, [False, True, True, False, True]])
@@ -168,13 +113,15 @@ def _layer(name: str, kind: Any = hw.MultiHeadAttention, subject: type[Layer] = 
 
 CAPPED = _layer("capped_sinks", causal=True, softcap=1.5, sinks=True)
 TWO_SIDED = _layer("two_sided", window=(2, 1))
-DISTANCES = _layer("distances", _WithDistances, causal=True, use_rope=False)
-CROSS = _layer("cross", subject=_Crossing, memory_dim=6, causal=True, use_qk_norm=True)
+DISTANCES = _layer("distances", _WithRelativeBias, causal=True, use_rope=False)
+CROSS = _layer("cross", subject=_CrossAttention, memory_dim=6, causal=True, use_qk_norm=True)
 
 
-def _anchor_layer(layer: Layer, **options: Any) -> None:
+def _check_layer(layer: Layer, **options: Any) -> None:
     def samples(a: dict[str, Any]) -> list[MultiHead]:
-        crossing = [{"memory": m, "real": real} for m, real in zip(a.get("memory", ()), _Crossing.real, strict=False)]
+        crossing = [
+            {"memory": m, "real": real} for m, real in zip(a.get("memory", ()), _CrossAttention.real, strict=False)
+        ]
         return [MultiHead(x, a, 6, 2, **options, **more) for x, more in zip(a["x"], crossing or [{}, {}], strict=True)]
 
     def relevance(a: dict[str, Any], arriving: Any, rule: Rule) -> dict[str, Any]:
@@ -185,9 +132,9 @@ def _anchor_layer(layer: Layer, **options: Any) -> None:
     against_reference(layer)
 
 
-_anchor_layer(CAPPED, is_causal=True, rope=Rope(), softcap=1.5)
-_anchor_layer(TWO_SIDED, rope=Rope(), sides=(2, 1))
-_anchor_layer(CROSS)
+_check_layer(CAPPED, is_causal=True, rope=Rope(), softcap=1.5)
+_check_layer(TWO_SIDED, rope=Rope(), sides=(2, 1))
+_check_layer(CROSS)
 finite_differences(CROSS)
 for _layer_with_pads in (CAPPED, TWO_SIDED, DISTANCES):
     padding(_layer_with_pads)
@@ -200,7 +147,7 @@ against_reference(_layer("dropout", dropout=0.3))
 def _(trial: Trial) -> None:
     hosts = CROSS.draw(trial)
     module, x = CROSS.module(trial, CROSS.put(trial, hosts)), hosts["x"]
-    memory = trial.put(np.where(_Crossing.real[..., None], hosts["memory"], np.nan))
-    options = {"memory": memory, "memory_padding_mask": trial.put(_Crossing.real), "cache": module.new_cache()}
+    memory = trial.put(np.where(_CrossAttention.real[..., None], hosts["memory"], np.nan))
+    options = {"memory": memory, "memory_padding_mask": trial.put(_CrossAttention.real), "cache": module.new_cache()}
     found = [trial.get(module(trial.put(x[:, start:stop]), **options)) for start, stop in ((0, 4), (4, 5), (5, 7))]
     trial.close("output", np.concatenate(found, axis=1), CROSS.run(trial.reference, hosts).outputs["output"])

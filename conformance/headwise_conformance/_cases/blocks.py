@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise_conformance._case import WIDE, case
+from headwise_conformance._case import FULL_PRECISION, case
 from headwise_conformance._checks import against_oracle, against_reference, conserves, contract, finite_differences
 from headwise_conformance._oracle import pointwise, rules
 from headwise_conformance._subjects import Layer
 from headwise_conformance._trial import Trial
 
 
-def _anchor(layer: Layer, forward: Callable[..., Any], relevance: Callable[..., Any]) -> None:
+def _check_layer(layer: Layer, forward: Callable[..., Any], relevance: Callable[..., Any]) -> None:
     """The oracle's functions take one sample: `forward(arrays, x)` and `relevance(arrays, x, relevance, rule)`."""
     against_oracle(
         layer,
@@ -30,7 +30,7 @@ def _anchor(layer: Layer, forward: Callable[..., Any], relevance: Callable[..., 
 def _rope(name: str, offset: int = 0, **options: Any) -> Layer:
     layer = Layer(f"rope.{name}", partial(hw.RoPE, **options), (2, 5, 8), weights=False, offset=offset)
     oracle = pointwise.Rope(**options, offset=offset)
-    _anchor(layer, lambda a, x: oracle.forward(x), lambda a, x, r, rule: oracle.relevance(x, r, rule))
+    _check_layer(layer, lambda a, x: oracle.forward(x), lambda a, x, r, rule: oracle.relevance(x, r, rule))
     return layer
 
 
@@ -47,18 +47,18 @@ LINEAR = Layer("linear", partial(hw.Linear, 7, 5), (2, 3, 7))
 RMS_NORM = Layer("rms_norm", partial(hw.RMSNorm, 7), (2, 3, 7))
 STACK = Layer("sequential", _stack, (2, 5, 8))
 
-_anchor(
+_check_layer(
     LINEAR,
     lambda a, x: rules.linear(x, a["weight"], a["bias"]),
     lambda a, x, r, rule: rules.linear_relevance(x, a["weight"], a["bias"], r, rule),
 )
-_anchor(RMS_NORM, lambda a, x: pointwise.rms_norm(x, a["weight"]), lambda a, x, r, rule: r)
-_anchor(
+_check_layer(RMS_NORM, lambda a, x: pointwise.rms_norm(x, a["weight"]), lambda a, x, r, rule: r)
+_check_layer(
     Layer("layer_norm", partial(hw.LayerNorm, 7), (2, 3, 7)),
     lambda a, x: pointwise.layer_norm(x, a["weight"], a["bias"]),
     lambda a, x, r, rule: pointwise.layer_norm_relevance(x, a["weight"], a["bias"], r, rule),
 )
-_anchor(
+_check_layer(
     Layer("softmax", hw.Softmax, (2, 3, 7), weights=False),
     lambda a, x: [rules.softmax(row) for row in x],
     lambda a, x, r, rule: [rules.softmax_relevance(*pair) for pair in zip(x, r, strict=True)],
@@ -104,7 +104,7 @@ for _options in _SIGNED:
     case(f"relevance/linear/{_options['rule']}")(partial(_signed_rule, _options))
 
 
-@case("gradient/sequential/adds_up_and_freezes", WIDE)
+@case("gradient/sequential/adds_up_and_freezes", FULL_PRECISION)
 def _(trial: Trial) -> None:
     hosts, grad = STACK.draw(trial), trial.normal(2, 5, 3)
     once = STACK.run(trial.reference, hosts).backward({"output": grad})
@@ -127,7 +127,7 @@ def _(trial: Trial) -> None:
 
 @case("forward/rope/scaling", size=8)
 def _(trial: Trial) -> None:
-    def turned(position: int, **scaling: Any) -> Any:
+    def rotated(position: int, **scaling: Any) -> Any:
         x = trial.put([[1.0, 0.0] * 4])
         return trial.get(hw.RoPE(5e5, scaling=scaling, **trial.place)(x, offset=position)).reshape(4, 2)
 
@@ -136,8 +136,8 @@ def _(trial: Trial) -> None:
     llama3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4} | original
     for scaling, speed in ((llama3, [1, 1, blend + (1 - blend) / 8, 1 / 8]), ({"type": "linear", "factor": 4}, 0.25)):
         angles = 1000 * plain * speed
-        trial.close(f"output with {scaling}", turned(1000, **scaling), np.stack([np.cos(angles), np.sin(angles)], 1))
+        trial.close(f"output with {scaling}", rotated(1000, **scaling), np.stack([np.cos(angles), np.sin(angles)], 1))
     for keys in ({}, {"mscale": 1, "mscale_all_dim": 1}, {"attention_factor": 1}):
         gain = 1 if keys else 1 + 0.1 * math.log(16)
-        found = turned(0, rope_type="yarn", factor=16, **original, **keys)
+        found = rotated(0, rope_type="yarn", factor=16, **original, **keys)
         trial.close(f"output of YaRN with {keys}", found, [[gain, 0]] * 4)

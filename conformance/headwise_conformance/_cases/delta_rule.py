@@ -1,4 +1,4 @@
-"""The gated delta rule: its function and its kernels."""
+"""The gated delta rule through `functional.gated_delta_rule`."""
 
 import math
 from collections.abc import Callable
@@ -8,35 +8,23 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise_conformance import _runs
-from headwise_conformance._case import ALL, NARROW, WIDE, case
+from headwise_conformance._case import ALL, FULL_PRECISION, HALF_PRECISION, case
 from headwise_conformance._checks import against_oracle, against_reference, conserves, contract, finite_differences
 from headwise_conformance._oracle.delta_rule import DeltaRule, Shares
 from headwise_conformance._oracle.rules import Rule
-from headwise_conformance._subjects import Arrays, Function, Hosts, Kernel, on_host
+from headwise_conformance._subjects import Arrays, Function, Hosts, on_host
+from headwise_conformance._tables import Kernel
+from headwise_conformance._tables.delta_rule import OPERANDS
 from headwise_conformance._trial import Trial
 
 Change = Callable[[Trial, Hosts], None]
 
-_OPERANDS = _runs.DELTA_OPERANDS
 _STATES = ("initial_state", "final_state")
 _ORDERS = {"decay_first": True, "decay_last": False}
-_SMALL = (2, 3, 5, 4)  # N, H, Dk, Dv
 
 
-def _draw(length: int, sizes: tuple[int, ...], change: Change | None, trial: Trial) -> Hosts:
-    """The first head forgets over hundreds of tokens, so that a state lost between chunks shows."""
-    batch, heads, key_width, width = sizes
-    k = trial.rng.normal(size=(batch, heads, length, key_width))
-    rates = np.geomspace(0.005, 1, heads)[:, None]
-    hosts = {
-        "q": trial.normal(*k.shape),
-        "k": trial.rounded(k / np.linalg.norm(k, axis=-1, keepdims=True)),
-        "v": trial.normal(batch, heads, length, width),
-        "log_alpha": trial.rounded(-rates * trial.uniform(batch, heads, length)),
-        "beta": trial.uniform(batch, heads, length),
-        "initial_state": trial.normal(batch, heads, key_width, width),
-    }
+def _draw(length: int, change: Change | None, trial: Trial) -> Hosts:
+    hosts = Kernel("", "delta_rule", f"batch.2+heads.3+tokens.{length}+width.5").draw(trial)
     if change is not None:
         change(trial, hosts)
     return hosts
@@ -46,7 +34,7 @@ def _function(name: str, length: int, change: Change | None = None, **options: A
     return Function(
         f"delta_rule.{name}",
         hw.functional.gated_delta_rule,
-        partial(_draw, length, _SMALL, change),
+        partial(_draw, length, change),
         length,
         wrt=("initial_state",),
         outputs=("output", "final_state"),
@@ -56,17 +44,11 @@ def _function(name: str, length: int, change: Change | None = None, **options: A
     )
 
 
-def kernel(order: str, length: int, sizes: tuple[int, ...] = (1, 2, 5, 4)) -> Kernel:
-    name = f"delta_rule.{order}.{length}.{'x'.join(map(str, sizes))}"
-    start = partial(_runs.delta_rule, scale=0.7, decay_first=_ORDERS[order])
-    return Kernel(name, partial(_draw, length, sizes, None), start, max(length, *sizes), wide=_STATES)
-
-
 # Against scalar loops and finite differences
 
 
 def _heads(decay_first: bool, arrays: dict[str, Any]) -> list[list[DeltaRule]]:
-    samples = zip(*(arrays[name] for name in _OPERANDS), strict=True)
+    samples = zip(*(arrays[name] for name in OPERANDS), strict=True)
     return [[DeltaRule(*h, scale=0.7, decay_first=decay_first) for h in zip(*each, strict=True)] for each in samples]
 
 
@@ -93,11 +75,7 @@ for _order, _first in _ORDERS.items():
     for _rule in ("attnlrp", "cplrp"):
         conserves(_function(f"{_order}.70", 70, decay_first=_first), _rule)
 contract(_function("contract", 37))
-contract(_function("contract.1", 1), WIDE)
-
-for _order in _ORDERS:
-    for _length in (1, 2, 7, 8, 9):
-        against_reference(kernel(_order, _length), ALL if _length == 1 else ("float32",))
+contract(_function("contract.1", 1), FULL_PRECISION)
 
 
 # The ends of the gates' ranges
@@ -131,11 +109,13 @@ _EXTREMES: dict[str, Change] = {
 }
 for _order, _first in _ORDERS.items():
     for _name, _change in _EXTREMES.items():
-        against_reference(_function(f"{_order}.{_name}", 70, _change, decay_first=_first), WIDE, group="extremes")
+        against_reference(
+            _function(f"{_order}.{_name}", 70, _change, decay_first=_first), FULL_PRECISION, group="extremes"
+        )
 
 
 def _rule_on(trial: Trial, arrays: Arrays, **options: Any) -> tuple[Any, Any]:
-    q, k, v, log_alpha, beta, state = (arrays[name] for name in _OPERANDS)
+    q, k, v, log_alpha, beta, state = (arrays[name] for name in OPERANDS)
     return hw.functional.gated_delta_rule(
         q, k, v, log_alpha, beta, initial_state=state, device=trial.backend, **options
     )
@@ -163,13 +143,13 @@ def _(trial: Trial) -> None:
     expected, parts = on_host(trial.reference, subject.run(trial.reference, hosts).outputs), []
     state = trial.put(hosts["initial_state"], trial.wide)
     for tokens in (slice(3), slice(3, 4), slice(4, 5), slice(5, 71), slice(71, 75)):
-        arrays = {name: trial.put(hosts[name][:, :, tokens]) for name in _OPERANDS[:5]}
+        arrays = {name: trial.put(hosts[name][:, :, tokens]) for name in OPERANDS[:5]}
         output, state = _rule_on(trial, arrays | {"initial_state": state}, scale=0.7)
         parts.append(trial.get(output))
     trial.all_close("", {"output": np.concatenate(parts, axis=2), "final_state": state}, expected, "forward")
 
 
-@case("extremes/delta_rule/state_is_float32", NARROW, 9)
+@case("extremes/delta_rule/state_is_float32", HALF_PRECISION, 9)
 def _(trial: Trial) -> None:
     """A write of 1/2 onto 4,096 is lost in 16 bits. The gates are float32, as a model's are."""
     for length in (1, 9):
@@ -186,18 +166,18 @@ def _(trial: Trial) -> None:
     subject = _function("nan", 40)
     hosts = subject.draw(trial)
     clean = on_host(trial.reference, subject.run(trial.reference, hosts).outputs)["output"]
-    for name in _OPERANDS[1:5]:
-        spoiled = hosts[name].copy()
-        spoiled[0, 0, 5] = np.nan
-        output = trial.get(subject.run(trial, hosts | {name: spoiled}).outputs["output"])
+    for name in OPERANDS[1:5]:
+        corrupted = hosts[name].copy()
+        corrupted[0, 0, 5] = np.nan
+        output = trial.get(subject.run(trial, hosts | {name: corrupted}).outputs["output"])
         trial.require(np.isnan(output[0, 0, 5:]).all(), f"a NaN in {name} must show in every later output")
         trial.close(f"with a NaN in {name}, the other sample's output", output[1], clean[1])
 
 
-@case("errors/delta_rule/shapes", WIDE)
+@case("errors/delta_rule/shapes", FULL_PRECISION)
 def _(trial: Trial) -> None:
     subject = _function("shapes", 4)
     hosts = subject.draw(trial)
-    for name in _OPERANDS[1:]:
+    for name in OPERANDS[1:]:
         with trial.raises(hw.ShapeError, f"a short {name}", name):
             _rule_on(trial, subject.put(trial, hosts | {name: hosts[name][:, :, :-1]}))

@@ -10,7 +10,8 @@ import numpy as np
 
 import headwise as hw
 from headwise.backend import Array
-from headwise_conformance._case import ALL, NARROW, OPT_IN, case
+from headwise_conformance._case import ALL, HALF_PRECISION, OPT_IN, case
+from headwise_conformance._cases.attention import operands
 from headwise_conformance._checks.signals import noise_like
 from headwise_conformance._oracle.pointwise import ACTIVATIONS, Rope
 from headwise_conformance._subjects import Function, Hosts, Run
@@ -23,7 +24,7 @@ def _attention(side: Side, hosts: Hosts, **options: Any) -> Run:
 
 
 def _operands(trial: Trial, queries: int, keys: int, batch: int = 1) -> Hosts:
-    return {name: trial.normal(batch, 2, queries if name == "q" else keys, 4) for name in "qkv"}
+    return operands(trial, queries, keys, f"batch.{batch}+kv_heads.2")
 
 
 def _right_and_finite(trial: Trial, hosts: Hosts, **options: Any) -> None:
@@ -92,9 +93,9 @@ def _nan_shows(length: int, trial: Trial) -> None:
     for label, options in variants.items():
         clean = _attention(trial.reference, hosts, **options).outputs["output"]
         for name in "qkv":
-            spoiled = hosts[name].copy()
-            spoiled[0, 1, token] = np.nan
-            found = trial.get(_attention(trial, hosts | {name: spoiled}, **options).outputs["output"])
+            corrupted = hosts[name].copy()
+            corrupted[0, 1, token] = np.nan
+            found = trial.get(_attention(trial, hosts | {name: corrupted}, **options).outputs["output"])
             what = f"{label} output, with NaN in {name},"
             trial.equal(f"{what} of a query that sees it", found[0, 1, token], np.nan)
             trial.close(f"{what} of the other head", found[0, 0], clean[0, 0])
@@ -139,7 +140,7 @@ def _activation_range(kind: str, trial: Trial) -> None:
         trial.close(f"gated {kind}(±{magnitude:g})", backend.gated_activation(native, grad, kind), expected)
         slope = reference.activation_backward(ones, x, kind, False)
         found = backend.activation_backward(grad, native, kind, False)
-        trial.close(f"slope at ±{magnitude:g}", found, slope, "backward", least_scale=1)
+        trial.close(f"slope at ±{magnitude:g}", found, slope, "backward", min_scale=1)
         ratio = backend.activation_backward(trial.put(ones, trial.wide), native, kind, True)
         trial.finite(f"f(x) / x at ±{magnitude:g}", ratio)
 
@@ -169,9 +170,7 @@ def _(trial: Trial) -> None:
     x, rope = trial.normal(2, 64), hw.RoPE(**trial.place)
     for offset in (256, 2048, 4094, 131070):
         expected = Rope(offset=offset).forward(x.tolist())
-        trial.close(
-            f"output from position {offset}", rope(trial.put(x), offset=offset), expected, least_tolerance=1e-10
-        )
+        trial.close(f"output from position {offset}", rope(trial.put(x), offset=offset), expected, min_tolerance=1e-10)
 
 
 @case("extremes/sums/of_4096_ones", size=4096)
@@ -189,7 +188,7 @@ def _(trial: Trial) -> None:
     trial.close("attention", run.outputs["output"], [[[[0.5]]]])
 
 
-@case("extremes/sums/bias_before_rounding", NARROW, size=3)
+@case("extremes/sums/bias_before_rounding", HALF_PRECISION, size=3)
 def _(trial: Trial) -> None:
     """If `x W^T` is rounded first, a bias often cancels it to exactly 0, and an output of 0 loses its relevance."""
     small, weight = 2.0**-12, trial.put(np.ones((2, 2)))
@@ -231,12 +230,12 @@ def many_samples(samples: int, shape: tuple[int, int, int], trial: Trial) -> Non
     angles = trial.normal(shape[1], width // 2)
 
     def kernels(side: Side, x: Array) -> dict[str, Callable[[], Array]]:
-        on, turn = side.backend, [side.put(f(angles), side.wide) for f in (np.cos, np.sin)]
+        on, tables = side.backend, [side.put(f(angles), side.wide) for f in (np.cos, np.sin)]
         return {
             "attention": lambda: hw.functional.attention(x, x, x, causal=True, device=on),
             "linear": lambda: on.linear(x, side.put(weight), None),
             "norm": lambda: on.norm(x, side.put(weight[0]), None, 1e-6, False)[0],
-            "rope": lambda: on.rope(x, turn[0], turn[1], True),
+            "rope": lambda: on.rope(x, tables[0], tables[1], True),
             "gated activation": lambda: on.gated_activation(x, x, "silu"),
         }
 

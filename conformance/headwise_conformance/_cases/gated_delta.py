@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import headwise as hw
-from headwise_conformance._case import WIDE, case
+from headwise_conformance._case import FULL_PRECISION, case
 from headwise_conformance._checks import (
     against_oracle,
     against_reference,
@@ -33,7 +33,7 @@ def _layer(name: str, length: int = 7, **options: Any) -> Layer:
     return Layer(f"gated_delta.{name}", partial(hw.GatedDeltaNet, 10, 5, 4, num_heads=6, **options), (2, length, 10))
 
 
-def _anchor(layer: Layer, key_heads: int = 6, **options: Any) -> None:
+def _check_layer(layer: Layer, key_heads: int = 6, **options: Any) -> None:
     def sample(x: Any, weights: dict[str, Any]) -> GatedDelta:
         return GatedDelta(x, weights, 6, key_heads, **options)
 
@@ -50,20 +50,20 @@ PLAIN = _layer("plain")
 DECAY_LAST = _layer("decay_last", decay_first=False, bias=True)
 QWEN = _layer("qwen", **_QWEN)
 
-_anchor(PLAIN)
-_anchor(DECAY_LAST, decay_first=False)
-_anchor(QWEN, 2, normalize_queries=True, scale=0.4, norm_eps=1e-3)
-against_reference(_layer("qwen.65", 65, **_QWEN), WIDE)
+_check_layer(PLAIN)
+_check_layer(DECAY_LAST, decay_first=False)
+_check_layer(QWEN, 2, normalize_queries=True, scale=0.4, norm_eps=1e-3)
+against_reference(_layer("qwen.65", 65, **_QWEN), FULL_PRECISION)
 for _rule in ("attnlrp", "cplrp"):
     conserves(PLAIN, _rule)
     conserves(QWEN, _rule)
-contract(QWEN, WIDE)
+contract(QWEN, FULL_PRECISION)
 for _each in (DECAY_LAST, QWEN):
     padding(_each)
     caching(_each, long_splits=[(63, 1, 1, 66)])
 
 
-@case("cache/gated_delta.qwen/constant_size", WIDE, 40)
+@case("cache/gated_delta.qwen/constant_size", FULL_PRECISION, 40)
 def _(trial: Trial) -> None:
     module = QWEN.module(trial, QWEN.put(trial, QWEN.draw(trial)))
     cache, sizes = module.new_cache(), []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise_conformance._case import ALL, WIDE, case
+from headwise_conformance._case import ALL, FULL_PRECISION, case
 from headwise_conformance._checks import (
     against_oracle,
     against_reference,
@@ -37,7 +37,7 @@ GROUPS = Layer("egmla.causal", partial(hw.EGMLA, 12, 5, 3, 2, causal=True), (2, 
 WHOLE_GROUPS = Layer("egmla.deepseek", partial(hw.EGMLA, 10, 7, 2, 3, **_DEEPSEEK), (2, 5, 10))
 
 
-def _anchor(layer: Layer, heads: int, is_causal: bool) -> None:
+def _check_layer(layer: Layer, heads: int, is_causal: bool) -> None:
     sample = partial(Latent, heads=heads, is_causal=is_causal)
     against_oracle(
         layer,
@@ -48,10 +48,10 @@ def _anchor(layer: Layer, heads: int, is_causal: bool) -> None:
     finite_differences(layer)
 
 
-_anchor(PLAIN, 3, False)
-_anchor(WHOLE, 3, True)
-_anchor(GROUPS, 6, True)
-_anchor(WHOLE_GROUPS, 6, True)
+_check_layer(PLAIN, 3, False)
+_check_layer(WHOLE, 3, True)
+_check_layer(GROUPS, 6, True)
+_check_layer(WHOLE_GROUPS, 6, True)
 for _length in (1, 130):
     against_reference(Layer(f"mla.deepseek.{_length}", _whole, (2, _length, 10)))
 conserves(WHOLE_GROUPS, "cplrp")
@@ -72,7 +72,7 @@ def _steps(layer: Layer, masked: bool, trial: Trial) -> None:
         rows = slice(cache.offset, stop)
         visible = None if mask is None else trial.put(mask[:, :, rows, :stop])
         found = module(trial.put(hosts["x"][:, rows]), mask=visible, cache=cache)
-        trial.close(f"output up to token {stop}", found, output[:, rows], least_scale=np.abs(output).max())
+        trial.close(f"output up to token {stop}", found, output[:, rows], min_scale=np.abs(output).max())
         trial.close(f"weights up to token {stop}", module.last_attention_weights(), weights[:, :, rows, :stop])
     needed = batch * length * (module.d_latent + module.rope_dim) * trial.backend.xp.finfo(found.dtype).bits // 8
     trial.require(cache.nbytes == needed, f"nbytes must be {needed}, for latents and rotary keys; got {cache.nbytes}")
@@ -80,4 +80,4 @@ def _steps(layer: Layer, masked: bool, trial: Trial) -> None:
 
 _REAL_WIDTH = Layer("mla.wide", partial(hw.MLA, 16, 512, 4, causal=True, rope_dim=64), (2, 9, 16))
 case("cache/mla.wide/steps", ALL, 576)(partial(_steps, _REAL_WIDTH, False))
-case("cache/egmla.causal/masked_steps", WIDE)(partial(_steps, GROUPS, True))
+case("cache/egmla.causal/masked_steps", FULL_PRECISION)(partial(_steps, GROUPS, True))

@@ -33,7 +33,7 @@ def _layer(name: str, length: int = 7, rope: dict[str, Any] | None = None, **opt
     return Layer(f"multi_head.{name}", build, (2, length, 10))
 
 
-def _anchor(layer: Layer, **options: Any) -> None:
+def _check_layer(layer: Layer, **options: Any) -> None:
     def sample(x: Any, weights: dict[str, Any]) -> MultiHead:
         return MultiHead(x, weights, 6, 2, **options)
 
@@ -59,10 +59,10 @@ GATED = _layer(
     rope={"rotary_dim": 4},
 )
 
-_anchor(PLAIN)
-_anchor(CAUSAL, is_causal=True, rope=Rope())
-_anchor(WINDOW, is_causal=True, window=3, scale=0.3, rope=Rope(100.0, "half"))
-_anchor(GATED, is_causal=True, norm_across_heads=True, norm_offset=1.0, rope=Rope(rotary_dim=4))
+_check_layer(PLAIN)
+_check_layer(CAUSAL, is_causal=True, rope=Rope())
+_check_layer(WINDOW, is_causal=True, window=3, scale=0.3, rope=Rope(100.0, "half"))
+_check_layer(GATED, is_causal=True, norm_across_heads=True, norm_offset=1.0, rope=Rope(rotary_dim=4))
 for _length in (1, 65, 130):
     against_reference(_layer(f"causal.{_length}", _length, causal=True, use_qk_norm=True))
 conserves(WINDOW, "cplrp")

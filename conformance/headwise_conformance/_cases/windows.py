@@ -7,6 +7,7 @@ import numpy as np
 
 import headwise as hw
 from headwise_conformance._case import ALL, case
+from headwise_conformance._cases.attention import operands
 from headwise_conformance._checks import (
     against_oracle,
     against_reference,
@@ -18,23 +19,16 @@ from headwise_conformance._checks import (
 from headwise_conformance._oracle.attention import Attention
 from headwise_conformance._oracle.rules import Rule
 from headwise_conformance._oracle.windows import ShiftedWindow, Windows
-from headwise_conformance._subjects import Function, Hosts, Layer
+from headwise_conformance._subjects import Function, Layer
 from headwise_conformance._trial import Trial
 
 
 def _function(name: str, length: int, size: int, shift: int, **options: Any) -> Function:
-    def draw(trial: Trial) -> Hosts:
-        return {
-            "q": trial.normal(2, 6, length, 4),
-            "k": trial.normal(2, 2, length, 4),
-            "v": trial.normal(2, 2, length, 3),
-        }
-
-    function = hw.functional.windowed_attention
+    function, draw = hw.functional.windowed_attention, partial(operands, queries=length, keys=length)
     return Function(f"windowed.{name}", function, draw, length, window_size=size, shift=shift, **options)
 
 
-def _anchor_function(function: Function) -> None:
+def _check_function(function: Function) -> None:
     given = function.options
     windows = Windows((function.size,), (given["window_size"],), (given["shift"],), given.get("mask_wrapped", False))
 
@@ -55,7 +49,7 @@ def _layer(name: str, grid: tuple[int, ...], size: Any, shift: Any, **options: A
     return Layer(f"shifted_window.{name}", build, (2, *grid, 10))
 
 
-def _anchor_layer(layer: Layer, windows: Windows) -> None:
+def _check_layer(layer: Layer, windows: Windows) -> None:
     def as_rows(batch: Any) -> Any:
         return np.reshape(batch, (len(batch), -1, 10)).tolist()
 
@@ -78,13 +72,13 @@ LINE = _layer("line", (7,), 3, 2, bias=False)
 GRID = _layer("grid", (4, 5), (2, 3), (1, 1), mask_wrapped=True, relative_position_bias=True)
 SWIN = _layer("swin", (9, 8), (7, 7), 3, mask_wrapped=True, mask_filler=False, relative_position_bias=True)
 
-_anchor_function(MIXED)
-_anchor_function(ODD)
+_check_function(MIXED)
+_check_function(ODD)
 against_reference(_function("wide.260", 260, 130, 65, mask_wrapped=True))
 against_reference(_function("many.259", 259, 2, 1, pad=True))
 contract(ODD)
-_anchor_layer(LINE, Windows((7,), (3,), (2,), False))
-_anchor_layer(GRID, Windows((4, 5), (2, 3), (1, 1), True))
+_check_layer(LINE, Windows((7,), (3,), (2,), False))
+_check_layer(GRID, Windows((4, 5), (2, 3), (1, 1), True))
 against_reference(SWIN)
 conserves(LINE, "cplrp")
 contract(GRID)

@@ -4,11 +4,7 @@ from headwise_conformance._checks.contract import contract, deterministic, shape
 from headwise_conformance._checks.sequences import caching, padding, pads_hidden
 from headwise_conformance._checks.values import against_oracle, against_reference, conserves, finite_differences
 
-LENGTHS = (7, 8, 9, 63, 64, 65, 511, 513, 1023, 1025)
-"""On both sides of the usual tile sizes."""
-
 __all__ = [
-    "LENGTHS",
     "against_oracle",
     "against_reference",
     "caching",

@@ -1,18 +1,15 @@
 """What holds whatever the numbers are: shapes and dtypes, any strides, untouched inputs, repeatable results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-
-import numpy as np
 
 import headwise as hw
 from headwise.backend import Array
 from headwise_conformance._case import ALL, case
 from headwise_conformance._checks.signals import SEEDED, noise_like, seeded, wide
+from headwise_conformance._layouts import UNUSUAL, laid_out, repeated
 from headwise_conformance._subjects import Arrays, Hosts, Run, Subject, on_host
-from headwise_conformance._trial import Host, Side, Trial
-
-Place = Callable[[Side, Host, str], Array]
+from headwise_conformance._trial import Host, Trial
 
 _CPLRP = hw.LRPConfig(attention="cplrp")
 
@@ -49,69 +46,15 @@ def shapes(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
                 trial.has(f"{label} {name}", signal, hosts[name].shape, dtype)
 
 
-def _stepped(side: Side, host: Host, dtype: str) -> Array:
-    """Every second element of the last axis, with NaN between."""
-    spaced = np.stack([host, np.full_like(host, np.nan)], axis=-1).reshape(*host.shape[:-1], -1)
-    return side.put(spaced, dtype)[..., ::2]
-
-
-def _transposed(side: Side, host: Host, dtype: str) -> Array:
-    return side.backend.xp.permute_dims(side.put(host.T, dtype), tuple(reversed(range(host.ndim))))
-
-
-def _batch_last(side: Side, host: Host, dtype: str) -> Array:
-    """The first axis is innermost in memory. A product may keep that order, and then a reshape of it is a copy."""
-    return side.backend.xp.permute_dims(
-        side.put(np.moveaxis(host, 0, -1), dtype), (host.ndim - 1, *range(host.ndim - 1))
-    )
-
-
-def _inset(side: Side, host: Host, dtype: str) -> Array:
-    """The middle of a larger array of NaN, as a cache's live entries are. It starts at an unaligned address."""
-    return side.put(np.pad(host, 1, constant_values=np.nan), dtype)[(slice(1, -1),) * host.ndim]
-
-
-def _shifted(side: Side, host: Host, dtype: str) -> Array:
-    """Packed, but one element past an aligned address. A test of contiguity lets it through."""
-    flat = side.put(np.concatenate([[np.nan], host.ravel()]), dtype)
-    return side.backend.xp.reshape(flat[1:], host.shape)
-
-
-def _pitched(side: Side, host: Host, dtype: str) -> Array:
-    """The first columns of a wider array of NaN. It starts at an aligned address, but its later rows do not."""
-    widths = [(0, 0)] * (host.ndim - 1) + [(0, 1 + host.shape[-1] % 2)]
-    return side.put(np.pad(host, widths, constant_values=np.nan), dtype)[..., : host.shape[-1]]
-
-
-def _repeated(host: Host) -> Host:
-    """Samples of activations become copies of the first. Parameters, which have fewer axes, stay as they are."""
-    return np.broadcast_to(host[:1], host.shape) if host.ndim > 2 else host
-
-
-def _broadcast(side: Side, host: Host, dtype: str) -> Array:
-    """A stride of 0 along the batch, for what `_repeated` gave."""
-    return side.backend.xp.broadcast_to(side.put(host[:1] if host.ndim > 2 else host, dtype), host.shape)
-
-
-_LAYOUTS: dict[str, Place] = {
-    "stepped": _stepped,
-    "transposed": _transposed,
-    "batch_last": _batch_last,
-    "inset": _inset,
-    "broadcast": _broadcast,
-}
-UNALIGNED: dict[str, Place] = {"inset": _inset, "shifted": _shifted, "pitched": _pitched}
-
-
-def strided(subject: Subject, dtypes: Sequence[str] = ALL, layouts: Mapping[str, Place] = _LAYOUTS) -> None:
+def strided(subject: Subject, dtypes: Sequence[str] = ALL, layouts: Sequence[str] = UNUSUAL) -> None:
     """Views of inputs, parameters and signals give what packed copies give."""
 
-    def check(place: Place, trial: Trial) -> None:
+    def check(layout: str, trial: Trial) -> None:
         def prepared(hosts: Hosts) -> Hosts:
-            return {name: _repeated(host) if place is _broadcast else host for name, host in hosts.items()}
+            return {name: repeated(host) if layout == "broadcast" else host for name, host in hosts.items()}
 
         def views(hosts: Hosts, dtype: str | None = None) -> Arrays:
-            return {name: place(trial, host, dtype or subject.dtype(trial, name)) for name, host in hosts.items()}
+            return {name: laid_out(trial, x, dtype or subject.dtype(trial, name), layout) for name, x in hosts.items()}
 
         hosts = prepared(subject.draw(trial))
         packed, viewed = subject.run(trial, hosts), subject.start(trial, views(hosts))
@@ -122,11 +65,11 @@ def strided(subject: Subject, dtypes: Sequence[str] = ALL, layouts: Mapping[str,
         if packed.relevance and viewed.relevance:
             expected = on_host(trial, packed.relevance(seeded(trial, packed, noise), SEEDED))
             arriving = on_host(trial, seeded(trial, viewed, noise))
-            signals = wide(trial, arriving) if place is _broadcast else views(arriving, trial.wide)
+            signals = wide(trial, arriving) if layout == "broadcast" else views(arriving, trial.wide)
             trial.all_close("relevance of", viewed.relevance(signals, SEEDED), expected, "relevance")
 
-    for layout, place in layouts.items():
-        case(f"strides/{subject.name}/{layout}", dtypes, subject.size)(partial(check, place))
+    for layout in layouts:
+        case(f"strides/{subject.name}/{layout}", dtypes, subject.size)(partial(check, layout))
 
 
 def unmodified(subject: Subject, dtypes: Sequence[str] = ALL) -> None:

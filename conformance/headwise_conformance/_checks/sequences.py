@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise_conformance._case import ALL, WIDE, case
+from headwise_conformance._case import ALL, FULL_PRECISION, case
 from headwise_conformance._checks.signals import SEEDED, noise_like, seeded
 from headwise_conformance._subjects import Hosts, Layer, on_host
 from headwise_conformance._trial import Host, Trial
@@ -72,8 +72,8 @@ def pads_hidden(layer: Layer, dtypes: Sequence[str] = ALL) -> None:
         hosts, reference = layer.draw(trial), trial.reference
         real = trial.rng.random(layer.shape[:-1]) < 0.7
         kept = real[..., None]
-        spoiled = hosts | {"x": np.where(kept, hosts["x"], np.nan)}
-        found = layer.start(trial, layer.put(trial, spoiled), padding_mask=real)
+        corrupted = hosts | {"x": np.where(kept, hosts["x"], np.nan)}
+        found = layer.start(trial, layer.put(trial, corrupted), padding_mask=real)
         expected = layer.start(reference, layer.put(reference, hosts), padding_mask=real)
         assert found.relevance is not None
         assert expected.relevance is not None
@@ -97,10 +97,12 @@ def caching(layer: Layer, dtypes: Sequence[str] = ALL, *, long_splits: Sequence[
         case(f"{prefix}/split.{'+'.join(map(str, split))}", dtypes, sum(split))(partial(_splits, layer, [split]))
     case(f"{prefix}/padded", dtypes, width)(partial(_padded_splits, layer))
     for name, check in (("own", _own_cache), ("copy", _copy), ("select", _select), ("refusals", _refusals)):
-        case(f"{prefix}/{name}", [dtype for dtype in dtypes if dtype in WIDE], width)(partial(check, layer))
+        case(f"{prefix}/{name}", [dtype for dtype in dtypes if dtype in FULL_PRECISION], width)(partial(check, layer))
 
 
-def _feed(trial: Trial, module: Any, x: Host, split: Sequence[int], cache: Any, real: Host | None = None) -> Host:
+def _run_in_calls(
+    trial: Trial, module: Any, x: Host, split: Sequence[int], cache: Any, real: Host | None = None
+) -> Host:
     parts = []
     for start, stop in pairwise(accumulate(split, initial=0)):
         mask = None if real is None else trial.put(real[:, start:stop])
@@ -117,11 +119,15 @@ def _splits(layer: Layer, splits: Sequence[Sequence[int]], trial: Trial) -> None
     module, hosts, expected = _prepared(trial, layer, 2, sum(splits[0]))
     for split in splits:
         cache = module.new_cache()
-        trial.close(f"output in calls of {tuple(split)}", _feed(trial, module, hosts["x"], split, cache), expected)
+        trial.close(
+            f"output in calls of {tuple(split)}", _run_in_calls(trial, module, hosts["x"], split, cache), expected
+        )
         trial.require(cache.offset == sum(split), f"offset must be {sum(split)}, got {cache.offset}")
     with hw.inference():
         trial.close(
-            "output under inference()", _feed(trial, module, hosts["x"], splits[0], module.new_cache()), expected
+            "output under inference()",
+            _run_in_calls(trial, module, hosts["x"], splits[0], module.new_cache()),
+            expected,
         )
 
 
@@ -134,47 +140,47 @@ def _padded_splits(layer: Layer, trial: Trial) -> None:
             expected[row, tokens] = _one_pass(trial, layer, hosts, hosts["x"][row, tokens][None])[0]
         x = np.where(real[..., None], hosts["x"], np.nan)
         for split in ((5, 1, 1, 2), (1, 1, 2, 5)):
-            found = _feed(trial, module, x, split, module.new_cache(), real)
+            found = _run_in_calls(trial, module, x, split, module.new_cache(), real)
             trial.close(f"output of real tokens in calls of {split}", found * real[..., None], expected)
 
 
 def _own_cache(layer: Layer, trial: Trial) -> None:
     module, hosts, expected = _prepared(trial, layer, 2, 7, use_cache=True)
-    trial.close("output", _feed(trial, module, hosts["x"], (4, 1, 2), None), expected)
+    trial.close("output", _run_in_calls(trial, module, hosts["x"], (4, 1, 2), None), expected)
     trial.require(module.offset == 7, f"offset must be 7, got {module.offset}")
     module.clear_cache()
     trial.require(module.offset == 0, f"offset must be 0 after clear_cache(), got {module.offset}")
-    trial.close("output after clear_cache()", _feed(trial, module, hosts["x"][1:], (2, 5), None), expected[1:])
+    trial.close("output after clear_cache()", _run_in_calls(trial, module, hosts["x"][1:], (2, 5), None), expected[1:])
 
 
 def _copy(layer: Layer, trial: Trial) -> None:
     module, hosts, expected = _prepared(trial, layer, 2, 7)
     x, cache = hosts["x"], module.new_cache()
     other = np.concatenate([x[:, :4], trial.normal(*x[:, 4:].shape)], axis=1)
-    _feed(trial, module, x, (4,), cache)
+    _run_in_calls(trial, module, x, (4,), cache)
     branches = ("original", x, cache, expected), ("copy", other, cache.copy(), _one_pass(trial, layer, hosts, other))
     for step in range(4, 7):  # in turns, so that either would overwrite the other's entries if they shared any
         for name, tokens, each, truth in branches:
-            found = _feed(trial, module, tokens[:, step:], (1,), each)
-            trial.close(f"token {step} of the {name}", found, truth[:, step : step + 1], least_scale=abs(truth).max())
+            found = _run_in_calls(trial, module, tokens[:, step:], (1,), each)
+            trial.close(f"token {step} of the {name}", found, truth[:, step : step + 1], min_scale=abs(truth).max())
 
 
 def _select(layer: Layer, trial: Trial) -> None:
     module, hosts, expected = _prepared(trial, layer, 3, 7)
     cache, rows = module.new_cache(), [2, 0, 0, 1]
-    _feed(trial, module, hosts["x"], (4,), cache)
+    _run_in_calls(trial, module, hosts["x"], (4,), cache)
     before = cache.nbytes
     cache.select(rows)
     trial.require(3 * cache.nbytes == 4 * before > 0, f"nbytes went from {before} for 3 rows to {cache.nbytes} for 4")
     trial.close(
-        "output of selected rows", _feed(trial, module, hosts["x"][rows, 4:], (1, 2), cache), expected[rows, 4:]
+        "output of selected rows", _run_in_calls(trial, module, hosts["x"][rows, 4:], (1, 2), cache), expected[rows, 4:]
     )
 
 
 def _refusals(layer: Layer, trial: Trial) -> None:
     module, hosts, expected = _prepared(trial, layer, 2, 7)
     x, cache = hosts["x"], module.new_cache()
-    first = trial.put(_feed(trial, module, x, (4,), cache))
+    first = trial.put(_run_in_calls(trial, module, x, (4,), cache))
     with trial.raises(hw.StateError, "backward after a cached call"):
         module.backward(first)
     with trial.raises(hw.StateError, "relevance after a cached call"):
@@ -185,4 +191,4 @@ def _refusals(layer: Layer, trial: Trial) -> None:
         module(trial.put(x), cache=cache, padding_mask=trial.put(_real(("011", "111"))))
     with trial.raises(hw.ShapeError, "a row past the batch"):
         cache.select([2])
-    trial.close("output after refused calls", _feed(trial, module, x[:, 4:], (3,), cache), expected[:, 4:])
+    trial.close("output after refused calls", _run_in_calls(trial, module, x[:, 4:], (3,), cache), expected[:, 4:])

@@ -8,7 +8,7 @@ import numpy as np
 
 import headwise as hw
 from headwise.checks import FINITE_DIFFERENCE_TOLERANCE, scale_of
-from headwise_conformance._case import ALL, WIDE, case
+from headwise_conformance._case import ALL, FULL_PRECISION, case
 from headwise_conformance._checks.signals import SEEDED_EPSILON, configs, noise_like, relevance_for, seeded, wide
 from headwise_conformance._oracle.rules import Rule
 from headwise_conformance._subjects import Hosts, Run, Subject, on_host
@@ -65,7 +65,7 @@ def against_oracle(
     subject: Subject,
     forward: Callable[[Lists], Any],
     relevance: Callable[[Lists, Any, Rule], Any] | None = None,
-    dtypes: Sequence[str] = WIDE,
+    dtypes: Sequence[str] = FULL_PRECISION,
 ) -> None:
     """Against scalar loops, which take the subject's arrays as a dict of nested lists.
 
@@ -107,7 +107,7 @@ def _by_name(result: Any, default: str) -> Hosts:
     return {name: np.array(lists, np.float64) for name, lists in named.items()}
 
 
-def finite_differences(subject: Subject, dtypes: Sequence[str] = WIDE, *, loss_on: str | None = None) -> None:
+def finite_differences(subject: Subject, dtypes: Sequence[str] = FULL_PRECISION, *, loss_on: str | None = None) -> None:
     """The gradient of every array and parameter, against central differences of the float64 forward pass.
 
     Each array is moved along some single elements, and along one random direction, to which every element adds.
@@ -133,14 +133,14 @@ def finite_differences(subject: Subject, dtypes: Sequence[str] = WIDE, *, loss_o
             trial.finite(f"gradient of {name}", gradient)
             for index in trial.rng.permutation(gradient.size)[:_SAMPLES]:
                 expected.flat[index] = slope(name, np.eye(1, gradient.size, index).reshape(gradient.shape))
-            close = partial(trial.close, least_scale=scale, least_tolerance=FINITE_DIFFERENCE_TOLERANCE)
+            close = partial(trial.close, min_scale=scale, min_tolerance=FINITE_DIFFERENCE_TOLERANCE)
             close(f"gradient of {name}", gradient, expected, "backward")
             direction = trial.rng.normal(0, gradient.size**-0.5, gradient.shape)
             along = np.sum(gradient * direction)
             close(f"gradient of {name} along a random direction", along, slope(name, direction), "backward")
 
 
-def conserves(subject: Subject, attention: str = "attnlrp", dtypes: Sequence[str] = WIDE) -> None:
+def conserves(subject: Subject, attention: str = "attnlrp", dtypes: Sequence[str] = FULL_PRECISION) -> None:
     """As much relevance leaves each sample as arrives on it. The subject must have no biases."""
 
     @case(f"relevance/{subject.name}/conserves.{attention}", dtypes, subject.size)
@@ -151,4 +151,4 @@ def conserves(subject: Subject, attention: str = "attnlrp", dtypes: Sequence[str
         config = hw.LRPConfig(epsilon=SEEDED_EPSILON * 1e-4, attention=attention)
         sides = [list(on_host(trial, each).values()) for each in (run.relevance(arriving, config), arriving)]
         found, expected = (sum(part.reshape(len(part), -1).sum(axis=1) for part in parts) for parts in sides)
-        trial.close("each sample's relevance", found, expected, "relevance", least_scale=max(map(scale_of, sides[1])))
+        trial.close("each sample's relevance", found, expected, "relevance", min_scale=max(map(scale_of, sides[1])))

@@ -10,8 +10,8 @@ from headwise_conformance._oracle.rules import (
     Vector,
     added,
     linear_relevance,
-    product,
-    product_relevance,
+    matmul,
+    matmul_relevance,
     softmax,
     softmax_relevance,
     stabilized,
@@ -41,8 +41,8 @@ def merge_heads(heads: Heads) -> Matrix:
 
 
 def causal(queries: int, keys: int, window: int | None = None) -> Sees:
-    """The last query is level with the last key, and sees `window` keys, its own included."""
-    return lambda head, i, j: 0 <= (keys - 1 - j) - (queries - 1 - i) < (window or keys)
+    """`window` counts the query's own key."""
+    return around(queries, keys, window and window - 1, 0)
 
 
 def around(queries: int, keys: int, left: int | None, right: int | None) -> Sees:
@@ -92,7 +92,7 @@ class Attention:
         self.q, self.k, self.v, self.bias, self.sinks, self.relative_bias = q, k, v, bias, sinks, relative_bias
         self.scale, self.softcap = 1 / math.sqrt(len(q[0][0])) if scale is None else scale, softcap
         self.shared = [head * len(k) // len(q) for head in range(len(q))]  # the key/value head of each query head
-        self.raw = [product(q[head], transposed(k[kv])) for head, kv in enumerate(self.shared)]
+        self.raw = [matmul(q[head], transposed(k[kv])) for head, kv in enumerate(self.shared)]
         self.scores, self.weights = ([zeros(len(q[0]), len(k[0])) for _ in q] for _ in range(2))
         for head, matrix in enumerate(self.scores):
             for i, row in enumerate(matrix):
@@ -100,7 +100,7 @@ class Attention:
                     row[j] = sum(self._terms(head, i, j)) if sees is None or sees(head, i, j) else -math.inf
                 for j, weight in enumerate(softmax(row + self._sink(head))[: len(row)]):
                     self.weights[head][i][j] = weight * (dropout(head, i, j) if dropout else 1.0)
-        self.output = [product(self.weights[head], v[kv]) for head, kv in enumerate(self.shared)]
+        self.output = [matmul(self.weights[head], v[kv]) for head, kv in enumerate(self.shared)]
 
     def relevance(self, relevance: Heads, rule: Rule) -> Shares:
         return Shares(*map(self.shares(relevance, rule).__getitem__, Shares._fields))
@@ -114,7 +114,7 @@ class Attention:
         return {name: [parts[i] for parts in per_head] for i, name in enumerate(names)} | {"k": r_k, "v": r_v}
 
     def _terms(self, head: int, i: int, j: int) -> tuple[float, float, float]:
-        """Of a score: the scaled and capped product, the bias and the relative bias."""
+        """Of a score: the scaled and capped matmul, the bias and the relative bias."""
         score = self.scale * self.raw[head][i][j]
         return (
             self.softcap * math.tanh(score / self.softcap) if self.softcap else score,
@@ -140,7 +140,7 @@ class Attention:
             r_v = transposed(linear_relevance(transposed(v), weights, None, transposed(relevance), rule))
             return zeros(len(q), len(q[0])), zeros(len(k), len(k[0])), r_v, r_bias, 0.0, r_relative
         # A kept weight has the relevance that its scaled form got, and nothing arrives on a sink.
-        r_weights, r_v = product_relevance(weights, v, relevance, rule.epsilon)
+        r_weights, r_v = matmul_relevance(weights, v, relevance, rule.epsilon)
         sink = self._sink(head)
         rows = [softmax_relevance(x + sink, r + [0.0] * len(sink)) for x, r in zip(scores, r_weights, strict=True)]
         r_scores, r_sink = [row[: len(k)] for row in rows], math.fsum(sum(row[len(k) :]) for row in rows)
@@ -151,5 +151,5 @@ class Attention:
                         share = r_scores[i][j] / stabilized(scores[i][j], rule.epsilon)
                         r_scores[i][j], r_bias[i][j], relative = (term * share for term in self._terms(head, i, j))
                         r_relative[self._column(i, j)] += relative
-        r_q, r_k = product_relevance(q, transposed(k), r_scores, rule.epsilon)  # the cap hands relevance on
+        r_q, r_k = matmul_relevance(q, transposed(k), r_scores, rule.epsilon)  # the cap hands relevance on
         return r_q, transposed(r_k), r_v, r_bias, r_sink, r_relative

@@ -14,7 +14,7 @@ from headwise_conformance._oracle.rules import (
     dot,
     linear,
     linear_relevance,
-    product,
+    matmul,
     stabilized,
     transposed,
     zeros,
@@ -75,7 +75,7 @@ class DeltaRule:
                     found.k[s][m] += to_k * term
                     found.v[s][j] += to_v * term
                     total += term
-                reader = product([reader], self._transition(s))[0]
+                reader = matmul([reader], self._transition(s))[0]
             for m, j in each_of(range(key_width), range(width)):
                 term = reader[m] * self.start[m][j] * signal[j]
                 found.initial_state[m][j] += (1 - to_q) * term

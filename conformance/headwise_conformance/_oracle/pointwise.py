@@ -46,6 +46,21 @@ def layer_norm_relevance(
     ]
 
 
+def rotation(cos: Vector, sin: Vector, layout: str, width: int) -> Matrix:
+    """The matrix that rotates a pair of channels for each entry of `cos`, and passes later channels through."""
+    matrix = zeros(width, width)
+    for channel in range(2 * len(cos), width):
+        matrix[channel][channel] = 1.0
+    for pair, (c, s) in enumerate(zip(cos, sin, strict=True)):
+        a, b = (2 * pair, 2 * pair + 1) if layout == "interleaved" else (pair, pair + len(cos))
+        matrix[a][a], matrix[a][b], matrix[b][a], matrix[b][b] = c, -s, s, c
+    return matrix
+
+
+def rotated(x: Matrix, cos: Matrix, sin: Matrix, layout: str) -> Matrix:
+    return [linear([row], rotation(c, s, layout, len(row)))[0] for row, c, s in zip(x, cos, sin, strict=True)]
+
+
 class Rope:
     """Row t of a matrix is at position `offset + t`. Channels from `rotary_dim` on pass through."""
 
@@ -64,12 +79,6 @@ class Rope:
         ]
 
     def _rotation(self, token: int, width: int) -> Matrix:
-        turned, matrix = self.rotary_dim or width, zeros(width, width)
-        for channel in range(turned, width):
-            matrix[channel][channel] = 1.0
-        for pair in range(turned // 2):
-            angle = (self.offset + token) * self.theta ** (-2 * pair / turned)
-            a, b = (2 * pair, 2 * pair + 1) if self.layout == "interleaved" else (pair, pair + turned // 2)
-            matrix[a][a], matrix[a][b] = math.cos(angle), -math.sin(angle)
-            matrix[b][a], matrix[b][b] = math.sin(angle), math.cos(angle)
-        return matrix
+        rotary_dim = self.rotary_dim or width
+        angles = [(self.offset + token) * self.theta ** (-2 * pair / rotary_dim) for pair in range(rotary_dim // 2)]
+        return rotation([math.cos(a) for a in angles], [math.sin(a) for a in angles], self.layout, width)

@@ -38,14 +38,14 @@ def added(*terms: Matrix) -> Matrix:
     return [[math.fsum(cells) for cells in zip(*rows, strict=True)] for rows in zip(*terms, strict=True)]
 
 
-def product(a: Matrix, b: Matrix) -> Matrix:
+def matmul(a: Matrix, b: Matrix) -> Matrix:
     columns = transposed(b)
     return [[dot(row, column) for column in columns] for row in a]
 
 
-def product_relevance(a: Matrix, b: Matrix, relevance: Matrix, epsilon: float) -> tuple[Matrix, Matrix]:
+def matmul_relevance(a: Matrix, b: Matrix, relevance: Matrix, epsilon: float) -> tuple[Matrix, Matrix]:
     """Eq. 15: each term `a_ij b_jk` gives both of its factors `term / (2 O_ik + eps sign(O_ik))` of `R_ik`."""
-    out, r_a, r_b = product(a, b), zeros(len(a), len(b)), zeros(len(b), len(b[0]))
+    out, r_a, r_b = matmul(a, b), zeros(len(a), len(b)), zeros(len(b), len(b[0]))
     for i in range(len(a)):
         for j in range(len(b)):
             for k in range(len(b[0])):

@@ -1,28 +1,28 @@
 """For each kernel, the dimensions and options that real models give it. `table.py` says how to write one."""
 
+from headwise_conformance._subjects import Arrays, Hosts, Run, Subject
 from headwise_conformance._tables.attention import Attention
 from headwise_conformance._tables.attention_options import AttentionOptions
 from headwise_conformance._tables.delta_rule import DeltaRule
 from headwise_conformance._tables.layers import Cache, Convolution, Windows
-from headwise_conformance._tables.narrow import NarrowLinear
+from headwise_conformance._tables.linear import Linear, NarrowLinear
 from headwise_conformance._tables.step import Step
-from headwise_conformance._tables.tokenwise import Activation, ArrayMethods, Linear, Norm, Rope
+from headwise_conformance._tables.tokenwise import Activation, ArrayMethods, Norm, Rope
+from headwise_conformance._trial import Side, Trial
 
-TABLES = {
-    table.name: table
-    for table in (
-        Attention(),
-        AttentionOptions(),
-        DeltaRule(),
-        Linear(),
-        Norm(),
-        Rope(),
-        Activation(),
-        ArrayMethods(),
-        NarrowLinear(),
-        Step(),
-        Windows(),
-        Convolution(),
-        Cache(),
-    )
-}
+_KERNELS = (Attention(), AttentionOptions(), DeltaRule(), Linear(), Norm(), Rope(), Activation(), ArrayMethods())
+TABLES = {table.name: table for table in (*_KERNELS, NarrowLinear(), Step(), Windows(), Convolution(), Cache())}
+
+
+class Kernel(Subject):
+    """A row of a table under a name of its own, as a subject of the generic checks."""
+
+    def __init__(self, name: str, table: str, row: str) -> None:
+        self.table, self.row = TABLES[table], TABLES[table].row(row)
+        self.name, self.size, self.wide = f"kernel.{name}", self.table.size(self.row), self.table.wide(self.row)
+
+    def draw(self, trial: Trial) -> Hosts:
+        return self.table.draw(self.row, trial)
+
+    def start(self, side: Side, arrays: Arrays) -> Run:
+        return self.table.start(self.row, side, arrays)

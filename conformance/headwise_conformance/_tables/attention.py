@@ -7,16 +7,17 @@ from itertools import cycle
 
 import numpy as np
 
-from headwise.backend import Array, AttentionCall, Visibility, kernels_for
-from headwise_conformance import _runs
-from headwise_conformance._case import NARROW
+import headwise as hw
+from headwise.backend import Array, AttentionCall, AttentionSignals, Visibility, kernels_for
+from headwise_conformance._case import HALF_PRECISION
+from headwise_conformance._layouts import OF_MODELS
 from headwise_conformance._subjects import Arrays, Hosts, Run
-from headwise_conformance._tables.table import LAYOUTS, Table, Value, Values
+from headwise_conformance._tables.table import Table, Value, Values
 from headwise_conformance._trial import Host, Side, Trial
 
-_MOST_HEADS = 128
+_MAX_HEADS = 128
 _MANY_KEYS = 64
-_MOST_WEIGHTS = 1 << 17  # past so many scores, `attention_weights` is not asked
+_MAX_WEIGHTS = 1 << 17  # past so many scores, `attention_weights` is not asked
 _SHIFT = 120  # exp() of this overflows float32, and exp() of its negative is 0
 
 # Key/value heads, query heads for each, and the widths of keys and values.
@@ -65,7 +66,7 @@ class Attention(Table):
         "mask": ("none", "each", "shared", "keys", "documents"),
         "bias": ("none", "each", "shared", "keys", "frozen"),
         "scale": ("usual", 1.0, 0.0625, 0.135),
-        "layout": LAYOUTS,
+        "layout": OF_MODELS,
     }
     extras = {"scores": ("usual", "high", "low"), "values": ("own", "keys")}
     sizes: Sequence[str] = ("batch", "kv_heads", "group", "queries", "keys", "width", "value_width", "window")
@@ -91,8 +92,8 @@ class Attention(Table):
         return bool(fits and (row["causal"] == "yes" or not row["window"]))
 
     def allows(self, row: Values) -> bool:
-        telling = row["kv_heads"] * row["group"] <= _MOST_HEADS and key_count(row) > max(row["window"], 1)
-        return bool(telling and self.is_valid(row))
+        matters = row["kv_heads"] * row["group"] <= _MAX_HEADS and key_count(row) > max(row["window"], 1)
+        return bool(matters and self.is_valid(row))
 
     def is_step(self, row: Values) -> bool:
         return bool(row["queries"] == 1)
@@ -128,9 +129,9 @@ class Attention(Table):
         yield OFF | {"queries": 1, "keys": 131073, "group": 2}
 
     def rules(self, row: Values, dtype: str) -> Sequence[str]:
-        return ("cplrp", "attnlrp") if dtype in NARROW else ("cplrp",)  # a float32 signal then meets 16 bits
+        return ("cplrp", "attnlrp") if dtype in HALF_PRECISION else ("cplrp",)  # a float32 signal then meets 16 bits
 
-    def least_tolerance(self, row: Values) -> float:
+    def min_tolerance(self, row: Values) -> float:
         return 0.0 if row["scores"] == "usual" else 5e-4
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
@@ -164,15 +165,36 @@ class Attention(Table):
         return hosts | ({} if row["pads"] == "none" else _pads(row, trial))
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        run = _runs.attention(side, self.call(row, a), self.wants_bias(row))
-        return run if row["scores"] == "usual" else replace(run, relevance=None)  # its terms cancel to 1 in 120
+        call, want_bias = self.call(row, a), self.wants_bias(row)
+        backend = kernels_for(side.backend, call)
+        out, saved = backend.attention(call, True)
+
+        def named(signals: AttentionSignals) -> Arrays:
+            asked = ("q", "k", "v", "sinks", *(("bias", "relative_bias") if want_bias else ()))
+            return {name: getattr(signals, name) for name in asked if getattr(call, name) is not None}
+
+        def backward(grads: Arrays, call: AttentionCall = call) -> Arrays:
+            return named(backend.attention_backward(grads["output"], call, out, saved, want_bias))
+
+        def relevance(signals: Arrays, config: hw.LRPConfig) -> Arrays:
+            if config.attention == "cplrp":  # it has no kernel of its own
+                return {}
+            return named(backend.attention_relevance(signals["output"], call, out, saved, config.epsilon, want_bias))
+
+        def modified(grads: Arrays, config: hw.LRPConfig) -> Arrays:
+            if config.attention == "cplrp":
+                return {"v": backend.attention_value_backward(grads["output"], call, out, saved)}
+            return backward(grads, replace(call, modified=call.softcap is not None))
+
+        # With shifted scores, the terms of relevance cancel to 1 in 120.
+        return Run({"output": out}, backward, relevance if row["scores"] == "usual" else None, modified)
 
     def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
         call = self.call(row, a)
         return {"output": kernels_for(side.backend, call).attention(call, False)[0]}
 
     def inspect(self, row: Values, side: Side, a: Arrays) -> Arrays:
-        call, few = self.call(row, a), np.prod(a["q"].shape[:3]) * key_count(row) <= _MOST_WEIGHTS
+        call, few = self.call(row, a), np.prod(a["q"].shape[:3]) * key_count(row) <= _MAX_WEIGHTS
         return {"weights": kernels_for(side.backend, call).attention_weights(call)} if few else {}
 
     def wants_bias(self, row: Values) -> bool:

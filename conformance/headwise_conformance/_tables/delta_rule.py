@@ -1,13 +1,16 @@
 """The table of the gated delta rule."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from headwise_conformance import _runs
+from headwise.backend import DeltaRuleCall
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Side, Trial
+
+OPERANDS = ("q", "k", "v", "log_alpha", "beta", "initial_state")
 
 
 class DeltaRule(Table):
@@ -74,11 +77,19 @@ class DeltaRule(Table):
             "initial_state": trial.many(*shape[:2], width, value_width, scale=width**-0.5 * (row["state"] == "given")),
         }
 
-    def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        return _runs.delta_rule(side, a, row["scale"], row["order"] == "decay_first")
+    def start(self, row: Values, side: Side, a: Arrays, keep: bool = True) -> Run:
+        q, k, v, log_alpha, beta, state = (a[name] for name in OPERANDS)
+        call = DeltaRuleCall(q, k, v, log_alpha, beta, state, row["scale"], row["order"] == "decay_first")
+        output, state, saved = side.backend.delta_rule(call, keep)
+
+        def reverse(hold_gates: bool, grads: Arrays, _: object = None) -> Arrays:
+            signals = side.backend.delta_rule_backward(grads["output"], grads["final_state"], call, saved, hold_gates)
+            return {name: signal for name, signal in zip(OPERANDS, signals, strict=True) if signal is not None}
+
+        return Run({"output": output, "final_state": state}, partial(reverse, False), None, partial(reverse, True))
 
     def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
-        return _runs.delta_rule(side, a, row["scale"], row["order"] == "decay_first", keep=False).outputs
+        return self.start(row, side, a, keep=False).outputs
 
 
 def _value_width(row: Values) -> int:

@@ -1,7 +1,7 @@
 """The tables of what has no kernel of its own: windows, the short convolution and caches.
 
 These reach a backend through its namespace, and as calls that the kernels' tables lack, such as thousands of windows in
-one batch. The layers are narrow at both ends, so that the projections cost little.
+one batch. The layers have a small d_model, so that the projections cost little.
 """
 
 from abc import abstractmethod
@@ -162,6 +162,9 @@ class Cache(_OfLayer):
 
     def allows(self, row: Values) -> bool:
         return row["kv_heads"] * row["group"] <= 128 and row["window"] < row["tokens"] + 2 and self.is_valid(row)
+
+    def required(self) -> Iterator[Values]:
+        yield self.row("kind.latent+batch.2+kv_heads.32+width.64+pads.left")
 
     def layer(self, row: Values) -> Layer:
         heads, width = row["kv_heads"] * row["group"], row["width"]

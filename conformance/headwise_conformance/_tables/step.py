@@ -6,13 +6,13 @@ from typing import Any
 from headwise.backend import Array, Backend, Instruction, KernelByKernel, Past, RecordedStep, StepRunner
 from headwise_conformance._oracle.pointwise import ACTIVATIONS
 from headwise_conformance._subjects import Arrays, Hosts, Run
-from headwise_conformance._tables.narrow import as_stored
+from headwise_conformance._tables.linear import as_stored
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Side, Trial
 
 _TOKENS = 3
 _LONG = 1000  # the steps that the backend is told to expect
-_MOST_HEADS = 128
+_MAX_HEADS = 128
 _MODELS: dict[str, Values] = {
     "SmolLM2-135M": {"model": 576, "kv_heads": 3, "group": 3, "width": 64, "mlp": 1536},
     "Llama-70B's heads": {"kv_heads": 8, "group": 8, "width": 128, "past": 63},
@@ -65,7 +65,7 @@ class Step(Table):
         return bool(row["eps"] > 0 and row["model"] > 2 and row["width"] >= 4 and row["width"] % 2 == 0)
 
     def allows(self, row: Values) -> bool:
-        return row["kv_heads"] * row["group"] <= _MOST_HEADS and self.is_valid(row)
+        return row["kv_heads"] * row["group"] <= _MAX_HEADS and self.is_valid(row)
 
     def required(self) -> Iterator[Values]:
         """A compiled step may take only the plainest of Llamas."""
@@ -150,12 +150,12 @@ class _Decoder:
         x = self._value((1, 1, row["model"]), self.inputs)
         pairs = row["width"] // (4 if row["rope"] == "partial" else 2)
         count = {"none": 0, "two": 2}.get(row["rope"], 1)
-        turns = [[self._value((1, pairs), self.inputs) for _ in "cs"] for _ in range(count)]
-        if not turns:  # learned positions
+        rotations = [[self._value((1, pairs), self.inputs) for _ in "cs"] for _ in range(count)]
+        if not rotations:  # learned positions
             x = self._do("add", [x, self._value(self.shapes[x], self.inputs)])
         for layer in range(row["layers"]):
             normed = self._norm(x)
-            x = self._do("add", [x, self._attention(normed, layer, turns[layer % count] if turns else None)])
+            x = self._do("add", [x, self._attention(normed, layer, rotations[layer % count] if rotations else None)])
             x = self._do("add", [x, self._mlp(normed if row["block"] == "parallel" else self._norm(x))])
         self.output = self._norm(x)
 
@@ -164,15 +164,15 @@ class _Decoder:
         with backend.decoding(_LONG):
             return backend.replay(step, _LONG) or KernelByKernel(backend, step)
 
-    def _attention(self, x: int, layer: int, turn: list[int] | None) -> int:
+    def _attention(self, x: int, layer: int, rotation: list[int] | None) -> int:
         row, width = self.row, self.row["width"]
         heads = row["kv_heads"] * row["group"]
         counts = heads, row["kv_heads"], row["kv_heads"]
         q, k, v = (self._reshape(self._linear(x, count * width), (1, count, 1, width)) for count in counts)
         if row["qk_norm"] == "yes":
             q, k = self._norm(q), self._norm(k)
-        if turn:
-            q, k = (self._do("rope", [each, *turn], row["rope"] == "interleaved") for each in (q, k))
+        if rotation:
+            q, k = (self._do("rope", [each, *rotation], row["rope"] == "interleaved") for each in (q, k))
         scale = width**-0.5 if row["scale"] == "usual" else row["scale"]
         context = self._reshape(self._do("attend", [q, k, v], layer, scale), (1, 1, heads * width))
         if row["block"] == "output_gate":

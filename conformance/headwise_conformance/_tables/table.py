@@ -15,7 +15,6 @@ from headwise_conformance._trial import Side, Trial
 Value: TypeAlias = int | float | str
 Values: TypeAlias = dict[str, Any]
 
-LAYOUTS = ("packed", "split", "cached", "fused", "transposed")
 _PLAIN = "plain"
 
 
@@ -36,7 +35,7 @@ class Table(ABC):
     fast_paths: sizes for which backends write special code. Each meets every value of every option.
     corners: sizes that are large in two dimensions at once, as a real model's are. Each comes plain, and with each
         option alone, whatever it costs.
-    held: rows, as they are spelled, whose arrays are large enough for a backend to cache or to reuse.
+    large: rows, as they are spelled, whose arrays are large enough for a backend to cache or to reuse.
     has_plain_rule: whether the kernels of relevance in gradient form give true gradients.
     wide_signals: whether gradients come in float32 or better.
     """
@@ -55,7 +54,7 @@ class Table(ABC):
     typical: Sequence[str]
     fast_paths: Sequence[Values] = ()
     corners: Sequence[Values] = ()
-    held: Sequence[str] = ()
+    large: Sequence[str] = ()
     has_plain_rule = False
     wide_signals = False
 
@@ -125,7 +124,7 @@ class Table(ABC):
         """The arrays and outputs that are float32 when the rest has 16 bits."""
         return ()
 
-    def least_tolerance(self, row: Values) -> float:
+    def min_tolerance(self, row: Values) -> float:
         """What float32 itself loses on these inputs, where that is more than usual."""
         return 0.0
 
@@ -144,6 +143,12 @@ class Table(ABC):
         """As `keys.4097+width.128`. Plainest values are left out."""
         parts = [f"{name}.{row[name]}" for name, plain in self.plainest.items() if row[name] != plain]
         return "+".join(parts) or _PLAIN
+
+    def row(self, text: str) -> Values:
+        """`read`, for a text that must spell a row."""
+        if (row := self.read(text)) is None:
+            raise ValueError(f"{text!r} is no row of the table {self.name!r}")
+        return row
 
     def read(self, text: str) -> Values | None:
         """The row that `spell` gave this text, in any order; or None if there is none."""

@@ -1,78 +1,29 @@
 """The tables of the kernels that work on one token at a time. A `batch` or `heads` of 0 leaves out that axis."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from headwise_conformance import _runs
+from headwise_conformance._layouts import OF_MODELS
 from headwise_conformance._oracle.pointwise import ACTIVATIONS
 from headwise_conformance._subjects import Arrays, Hosts, Run
-from headwise_conformance._tables.table import LAYOUTS, Table, Values
+from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Side, Trial
 
-_BATCHES = (1, 0, 2, 3, 17)
-_TOKENS = (2, 1, 7, 16, 64, 129, 512, 1025, 4097, 65537)
+BATCHES = (1, 0, 2, 3, 17)
+TOKENS = (2, 1, 7, 16, 64, 129, 512, 1025, 4097, 65537)
 # From GPT-2 and SmolLM2 to Llama-70B (8,192 and 28,672) and DeepSeek-V3 (7,168 and 18,432), and some off every tile.
-_MODEL_WIDTHS = (8, 3, 64, 65, 96, 128, 576, 768, 1025, 2880, 4096, 7168, 8192)
-_MLP_WIDTHS = (14336, 18432, 28672)
-_SIDES = (("inputs", "outputs"), ("outputs", "inputs"))
+MODEL_WIDTHS = (8, 3, 64, 65, 96, 128, 576, 768, 1025, 2880, 4096, 7168, 8192)
+MLP_WIDTHS = (14336, 18432, 28672)
 
 
-def _leading(row: Values) -> tuple[int, ...]:
+def leading_shape(row: Values) -> tuple[int, ...]:
     return tuple(size for size in (row["batch"], row.get("heads"), row["tokens"]) if size)
 
 
-def _count(row: Values) -> int:
+def token_count(row: Values) -> int:
     return int((row["batch"] or 1) * (row.get("heads") or 1) * row["tokens"])
-
-
-class Linear(Table):
-    name = "linear"
-    dimensions = {
-        "batch": _BATCHES,
-        "tokens": _TOKENS,
-        "inputs": (*_MODEL_WIDTHS, *_MLP_WIDTHS),
-        "outputs": (8, 1, 64, 65, 576, 1025, 4096, 7168, 28672, 50257, 129280),
-        "bias": ("no", "yes"),
-        "layout": ("packed", "fused", "transposed"),
-    }
-    extras = {"weight": ("trained", "frozen")}
-    sizes = ("batch", "tokens", "inputs", "outputs")
-    options: tuple[str, ...] = ("bias", "layout")
-    typical = (
-        "tokens.64+inputs.576+outputs.512+bias.yes",
-        "tokens.1+inputs.576+outputs.512",
-    )
-    fast_paths = [{side: 4096, other: 64, "tokens": count} for side, other in _SIDES for count in (1, 64)]
-    corners: Sequence[Values] = [{"inputs": 2048, "outputs": 2048, "tokens": count} for count in (4, 1, 129)]
-    held: Sequence[str] = ("tokens.2+inputs.1024+outputs.1024",)
-    has_plain_rule = True
-
-    def cost(self, row: Values) -> float:
-        tokens, inputs, outputs = _count(row), row["inputs"], row["outputs"]
-        return float(2 + 5e-5 * (inputs * outputs + tokens * (inputs + outputs)) + 4e-7 * tokens * inputs * outputs)
-
-    def required(self) -> Iterator[Values]:
-        for tokens in (1, 16, 513):
-            yield {"batch": 1, "tokens": tokens, "inputs": 768, "outputs": 2304, "layout": "packed"}
-        yield {"batch": 2, "tokens": 203, "inputs": 576, "outputs": 480, "layout": "packed", "bias": "yes"}
-        for tokens, inputs in ((1, 4096), (33, 2048)):
-            yield {
-                "batch": 1,
-                "tokens": tokens,
-                "inputs": inputs,
-                "outputs": 4096,
-                "layout": "packed",
-                "weight": "frozen",
-            }
-
-    def draw(self, row: Values, trial: Trial) -> Hosts:
-        inputs, outputs = row["inputs"], row["outputs"]
-        hosts = {"x": trial.many(*_leading(row), inputs), "weight": trial.many(outputs, inputs, scale=inputs**-0.5)}
-        return hosts | ({"bias": trial.many(outputs)} if row["bias"] == "yes" else {})
-
-    def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        return _runs.linear(side, a, frozen=row["weight"] == "frozen")
 
 
 class Norm(Table):
@@ -80,10 +31,10 @@ class Norm(Table):
 
     name = "norm"
     dimensions = {
-        "batch": _BATCHES,
+        "batch": BATCHES,
         "heads": (0, 3, 64),
-        "tokens": _TOKENS,
-        "width": (*_MODEL_WIDTHS, 256, 1536, 16384),
+        "tokens": TOKENS,
+        "width": (*MODEL_WIDTHS, 256, 1536, 16384),
         "kind": ("rms", "layer"),
         "bias": ("no", "yes"),
         "eps": (0.1, 1e-3, 1e-5, 1e-6),
@@ -100,10 +51,10 @@ class Norm(Table):
     )
     fast_paths = [{"width": 4096, "tokens": 1}, {"width": 4096, "tokens": 16}, {"width": 128, "tokens": 64}]
     corners = [{"width": 4096, "tokens": 129}]
-    held = ("tokens.256+width.4096",)
+    large = ("tokens.256+width.4096",)
 
     def cost(self, row: Values) -> float:
-        return float(2 + _count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
+        return float(2 + token_count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
 
     def is_valid(self, row: Values) -> bool:
         return bool(row["eps"] > 0 and row["width"] > 2)  # two centred numbers have no gradient to compare
@@ -121,32 +72,42 @@ class Norm(Table):
     def draw(self, row: Values, trial: Trial) -> Hosts:
         width = row["width"]
         spread, mean = (200, 2) if row["values"] == "large" else (max(3 * row["eps"] ** 0.5, 3e-3), 0.5)
-        x = mean + trial.many(*_leading(row), width)
-        x[..., :2] = mean + np.array([-1, 1]) * (1 + abs(x[..., :2] - mean))  # no narrow row is nearly constant
+        x = mean + trial.many(*leading_shape(row), width)
+        x[..., :2] = mean + np.array([-1, 1]) * (1 + abs(x[..., :2] - mean))  # no short row is nearly constant
         hosts = {"x": trial.rounded(spread * x), "weight": trial.uniform(width, low=0.5, high=1.5)}
         return hosts | ({"bias": trial.many(width)} if row["bias"] == "yes" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        return _runs.norm(side, a, row["eps"], row["kind"] == "layer")
+        backend, x, weight, center = side.backend, a["x"], a["weight"], row["kind"] == "layer"
+        output, inverse_std = backend.norm(x, weight, a.get("bias"), row["eps"], center)
+
+        def backward(grads: Arrays) -> Arrays:
+            return {
+                "x": backend.norm_backward(grads["output"], x, weight, inverse_std, center),
+                "weight": backend.norm_weight_backward(grads["output"], x, inverse_std, center),
+            }
+
+        def modified(grads: Arrays, _: object) -> Arrays:
+            return {"x": backend.norm_modified_backward(grads["output"], weight, inverse_std, center)}
+
+        return Run({"output": output, "inverse_std": inverse_std}, backward, modified_gradient=modified)
 
 
 class Rope(Table):
-    """`turned` is how many of a head's channels turn."""
-
     name = "rope"
     dimensions = {
         "batch": (1, 2, 3, 17),
         "heads": (2, 0, 1, 9, 32, 64, 128),
-        "tokens": (*_TOKENS[:-1], 8193, 32769),
+        "tokens": (*TOKENS[:-1], 8193, 32769),
         "width": (8, 32, 64, 80, 96, 128, 130, 192, 256, 512),
-        "turned": ("all", "half", "quarter"),
+        "rotary_dim": ("all", "half", "quarter"),
         "pairs": ("half", "interleaved"),
         "angles": ("shared", "per_sample"),
         "gain": (1.0, 1.35),  # YaRN's, which makes it more than a rotation
-        "layout": LAYOUTS,
+        "layout": OF_MODELS,
     }
-    sizes = ("batch", "heads", "tokens", "width", "turned")
-    options = ("turned", "pairs", "angles", "gain", "layout")
+    sizes = ("batch", "heads", "tokens", "width", "rotary_dim")
+    options = ("rotary_dim", "pairs", "angles", "gain", "layout")
     flexible = ("batch", "heads")
     typical = (
         "heads.9+tokens.129+width.64",
@@ -154,11 +115,11 @@ class Rope(Table):
     )
     fast_paths = [{"width": width, "tokens": count} for width in (64, 128) for count in (1, 64)]
     corners = [{"batch": 2, "tokens": 513, "width": width} for width in (64, 128)]
-    held = ("heads.16+tokens.512+width.128",)
+    large = ("heads.16+tokens.512+width.128",)
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
-        return float(2 + _count(row) * (5e-4 + 1.3e-4 * row["width"]))
+        return float(2 + token_count(row) * (5e-4 + 1.3e-4 * row["width"]))
 
     def is_valid(self, row: Values) -> bool:
         return bool(0 < 2 * self._pairs(row) <= row["width"] and (row["angles"] == "shared" or row["batch"] > 1))
@@ -167,7 +128,14 @@ class Rope(Table):
         for width in (64, 128):
             for pairs in self.dimensions["pairs"]:
                 for tokens in (1, 200):
-                    yield {"width": width, "pairs": pairs, "tokens": tokens, "heads": 4, "batch": 1, "turned": "all"}
+                    yield {
+                        "width": width,
+                        "pairs": pairs,
+                        "tokens": tokens,
+                        "heads": 4,
+                        "batch": 1,
+                        "rotary_dim": "all",
+                    }
                 yield {"width": width, "pairs": pairs, "tokens": 200, "batch": 2, "angles": "per_sample"}
 
     def wide(self, row: Values) -> Sequence[str]:
@@ -176,15 +144,20 @@ class Rope(Table):
     def draw(self, row: Values, trial: Trial) -> Hosts:
         samples = () if row["angles"] == "shared" else (row["batch"], 1)[: 2 if row["heads"] else 1]
         angles = np.float32(2 * np.pi) * trial.rng.random((*samples, row["tokens"], self._pairs(row)), np.float32)
-        turn = {f.__name__: trial.rounded(row["gain"] * f(angles), trial.wide) for f in (np.cos, np.sin)}
-        return {"x": trial.many(*_leading(row), row["width"])} | turn
+        tables = {f.__name__: trial.rounded(row["gain"] * f(angles), trial.wide) for f in (np.cos, np.sin)}
+        return {"x": trial.many(*leading_shape(row), row["width"])} | tables
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        return _runs.rope(side, a["x"], a["cos"], a["sin"], row["pairs"] == "interleaved")
+        rotation = a["cos"], a["sin"], row["pairs"] == "interleaved"
+
+        def backward(grads: Arrays, _: object = None) -> Arrays:
+            return {"x": side.backend.rope_backward(grads["output"], *rotation)}
+
+        return Run({"output": side.backend.rope(a["x"], *rotation)}, backward, modified_gradient=backward)
 
     def _pairs(self, row: Values) -> int:
-        share = {"all": 2, "half": 4, "quarter": 8}.get(row["turned"])
-        return int(row["width"] // share if share else row["turned"] // 2)
+        share = {"all": 2, "half": 4, "quarter": 8}.get(row["rotary_dim"])
+        return int(row["width"] // share if share else row["rotary_dim"] // 2)
 
 
 class Activation(Table):
@@ -192,9 +165,9 @@ class Activation(Table):
 
     name = "activation"
     dimensions = {
-        "batch": _BATCHES,
-        "tokens": _TOKENS,
-        "width": (8, 65, 128, 1025, 1536, 2048, 3072, 4864, 8192, *_MLP_WIDTHS),
+        "batch": BATCHES,
+        "tokens": TOKENS,
+        "width": (8, 65, 128, 1025, 1536, 2048, 3072, 4864, 8192, *MLP_WIDTHS),
         "kind": tuple(ACTIVATIONS),
         "gated": ("no", "yes"),
         "values": ("small", "large"),
@@ -208,11 +181,11 @@ class Activation(Table):
     )
     fast_paths = [{"width": 14336, "tokens": 1}, {"width": 1536, "tokens": 16}]
     corners = [{"width": width, "tokens": 7, "gated": gated} for gated in ("yes", "no") for width in (14336, 28672)]
-    held = ("tokens.128+width.8192+gated.yes",)
+    large = ("tokens.128+width.8192+gated.yes",)
 
     def cost(self, row: Values) -> float:
         each = (1.2e-3 if row["kind"] == "gelu" else 1.4e-4) * (2 if row["gated"] == "yes" else 1)
-        return float(3 + each * _count(row) * row["width"])
+        return float(3 + each * token_count(row) * row["width"])
 
     def required(self) -> Iterator[Values]:
         for kind in ACTIVATIONS:
@@ -222,13 +195,22 @@ class Activation(Table):
         yield {"kind": "silu", "gated": "yes", "tokens": 129, "width": 8192, "layout": "packed"}
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
-        x = trial.many(*_leading(row), row["width"], scale=1.5)
+        x = trial.many(*leading_shape(row), row["width"], scale=1.5)
         if row["values"] == "large":
             x[..., 3::4] *= 64
         return {"x": x} | ({"up": trial.many(*x.shape)} if row["gated"] == "yes" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
-        return _runs.activation(side, a, row["kind"])
+        backend, x, kind = side.backend, a["x"], row["kind"]
+
+        def backward(modified: bool, grads: Arrays, _: object = None) -> Arrays:
+            if "up" not in a:
+                return {"x": backend.activation_backward(grads["output"], x, kind, modified)}
+            d_gate, d_up = backend.gated_activation_backward(grads["output"], x, a["up"], kind, modified)
+            return {"x": d_gate, "up": d_up}
+
+        output = backend.gated_activation(x, a["up"], kind) if "up" in a else backend.activation(x, kind)
+        return Run({"output": output}, partial(backward, False), modified_gradient=partial(backward, True))
 
 
 class ArrayMethods(Table):

@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 
 from headwise_conformance._case import Case
-from headwise_conformance._checks import rows
+from headwise_conformance._checks import calls
 from headwise_conformance._covering import each_pair, each_value
 from headwise_conformance._tables import TABLES
 from headwise_conformance._tables.table import Table, Values
@@ -14,14 +14,15 @@ from headwise_conformance._tables.table import Table, Values
 _CALLS_LIMIT = 15.0  # these checks make a row's calls many times
 _FURTHER = 8  # how many times as much the rows of other sets may cost
 _CALLS_DTYPES = ("float32", "float16")
-_MOST_SHRINKS = 150
+_MAX_SHRINKS = 150
 
 _CHECKS = {
-    "sizes": rows.once,
-    "calls/in_place": rows.in_place,
-    "calls/varied": rows.varied,
-    "calls/threads": rows.threads,
+    "sizes": calls.once,
+    "calls/in_place": calls.in_place,
+    "calls/varied": calls.varied,
+    "calls/threads": calls.threads,
 }
+SEQUENCES = tuple(_CHECKS)[1:]
 
 
 def row_case(table: Table, row: Values, dtype: str, check: str = "sizes") -> Case:
@@ -53,12 +54,12 @@ def covering(seed: int = 0) -> Iterator[Case]:
             yield from (row_case(table, row, dtype) for dtype in table.dtypes if dtype != "float64")
         for row in _moved(table, each_value(table, seed, limit), seed) if "float64" in table.dtypes else ():
             yield row_case(table, row, "float64")
-        for index, check in enumerate(check for check in _CHECKS if check != "sizes"):
-            typical = filter(None, map(table.read, table.typical))
+        for index, check in enumerate(SEQUENCES):
+            typical = map(table.row, table.typical)
             drawn = each_value(table, seed + index, calls_limit) if table.draws_calls or seed else []
             for row in _moved(table, [*typical, *drawn], seed):
                 yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
-            for row in filter(None, map(table.read, table.held if check != "calls/threads" else ())):
+            for row in map(table.row, table.large if check != "calls/threads" else ()):
                 yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
 
 
@@ -94,7 +95,7 @@ def shrunk(name: str, fails: Callable[[Case], bool]) -> str:
             return False
         case = row_case(table, other, dtype, check)
         if case.name not in verdicts:
-            verdicts[case.name] = len(verdicts) < _MOST_SHRINKS and fails(case)
+            verdicts[case.name] = len(verdicts) < _MAX_SHRINKS and fails(case)
         if verdicts[case.name]:
             row[dimension] = value
         return verdicts[case.name]

@@ -15,6 +15,7 @@ import numpy as np
 import headwise as hw
 from headwise.backend import Array
 from headwise.checks import scale_of
+from headwise_conformance._layouts import laid_out
 from headwise_conformance._subjects import Arrays, Hosts
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Host, Side, Trial
@@ -35,21 +36,6 @@ class _Found(NamedTuple):
     dtypes: dict[str, str]
 
 
-def _laid_out(side: Side, host: Host, dtype: str | None, layout: str) -> Array:
-    """As models hand them over: heads split off a projection, a cache's live rows, or a part of a fused projection."""
-    if layout == "packed" or host.ndim < 2:
-        return side.put(host, dtype)
-    if layout in ("split", "transposed"):
-        axes = list(range(host.ndim))
-        first = min(1, host.ndim - 2) if layout == "split" else host.ndim - 2
-        axes[first], axes[first + 1] = first + 1, first
-        return side.backend.xp.permute_dims(side.put(host.transpose(axes), dtype), tuple(axes))
-    rows, width = host.shape[-2:]
-    spare = [(0, 0)] * (host.ndim - 2) + ([(0, 3), (0, 0)] if layout == "cached" else [(0, 0), (8, 8)])
-    buffer = side.put(np.pad(host, spare, constant_values=np.nan if host.dtype.kind == "f" else 1), dtype)
-    return buffer[..., :rows, :] if layout == "cached" else buffer[..., 8 : 8 + width]
-
-
 class _Call:
     """A row with its inputs. `placed` has each array that the backend was given, with what it held."""
 
@@ -62,7 +48,7 @@ class _Call:
 
     def passes(self, side: Side) -> Iterator[_Found]:
         """The reference skips the calls whose results it has already."""
-        table, row, wide, is_tried = self.table, self.row, self.table.wide(self.row), side is self.trial
+        table, row, wide, is_under_test = self.table, self.row, self.table.wide(self.row), side is self.trial
 
         def put(role: str, hosts: Hosts, all_wide: bool = False) -> Arrays:
             return {n: self._put(side, f"{role} {n}", host, all_wide or n in wide) for n, host in hosts.items()}
@@ -77,7 +63,7 @@ class _Call:
         run = table.start(row, side, arrays)
         yield forward("", run.outputs | table.inspect(row, side, arrays))
         with side.backend.decoding(_STEPS) if table.is_step(row) else nullcontext():
-            inferred = table.infer(row, side, arrays) if is_tried else run.outputs
+            inferred = table.infer(row, side, arrays) if is_under_test else run.outputs
         yield forward("in inference,", inferred)
         if run.modified_gradient is None:
             return
@@ -86,7 +72,7 @@ class _Call:
         yield back("gradient of", "backward", gradients, table.wide_signals)
         signals = put("the signal given for", noise, True)
         for rule in table.rules(row, self.trial.dtype):
-            known = table.has_plain_rule and not is_tried
+            known = table.has_plain_rule and not is_under_test
             found = gradients if known else run.modified_gradient(signals, hw.LRPConfig(attention=rule))
             yield back("gradient form of the relevance of", "backward", found)
         if run.relevance:
@@ -95,14 +81,14 @@ class _Call:
             yield back("relevance of", "relevance", found)
 
     def judge(self, results: Iterable[_Found], truths: Iterable[_Found] | None = None) -> None:
-        trial, floor = self.trial, self.table.least_tolerance(self.row)
+        trial, floor = self.trial, self.table.min_tolerance(self.row)
         for found, truth in zip(results, truths or self.passes(trial.reference), strict=True):
-            least = _least_scales(truth)
+            least = _min_scales(truth)
             for name, array in found.arrays.items():
                 what, expected = " ".join(filter(None, (self.when, found.label, name))), truth.arrays.get(name)
                 if expected is not None:  # a backend may give more than it must
                     trial.has(what, array, expected.shape, found.dtypes[name])
-                    trial.close(what, array, expected, found.pass_name, least_scale=least[name], least_tolerance=floor)
+                    trial.close(what, array, expected, found.pass_name, min_scale=least[name], min_tolerance=floor)
             if found.label == "gradient of" or not self.table.has_plain_rule:
                 missing = truth.arrays.keys() - found.arrays.keys()
                 trial.require(not missing or not found.arrays, f"{found.label} {', '.join(sorted(missing))} is missing")
@@ -114,7 +100,7 @@ class _Call:
         if side is not self.trial:
             return host
         dtype = side.wide if is_wide else side.dtype
-        array = _laid_out(side, host, dtype if host.dtype.kind == "f" else None, self.row.get("layout", "packed"))
+        array = laid_out(side, host, dtype, self.row.get("layout", "packed"))
         if key in self.placed:
             fresh, (array, before) = array, self.placed[key]
             if before is not host:
@@ -123,7 +109,7 @@ class _Call:
         return array
 
 
-def _least_scales(truth: _Found) -> dict[str, float]:
+def _min_scales(truth: _Found) -> dict[str, float]:
     """A signal is a sum, whose terms may cancel: by chance among few numbers, or because a query sees one key."""
     scales = {name: scale_of(array) for name, array in truth.arrays.items()}
     largest, least = max(scales.values(), default=0), {}

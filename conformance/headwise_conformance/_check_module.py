@@ -14,16 +14,16 @@ from headwise.backend import Array
 from headwise.checks import scale_of
 from headwise.passes import Keep, Observer, Pass, Stage
 from headwise_conformance._case import Case
+from headwise_conformance._execution import attempt
 from headwise_conformance._results import Report, Result
 from headwise_conformance._trial import Host, Trial, shared_scales
-from headwise_conformance._verdicts import attempt
 
 _STEP = 1e-6
 _SAMPLES = 4  # elements of each array that are moved one at a time
 _DIFFERENCES, _CONSERVED = 1e-5, 1e-6
 _BY_SAMPLE = {"padding_mask": 2, "memory_padding_mask": 2, "memory": 3, "mask": 4}  # the rank that has a batch axis
 # Ours, which may rightly keep a share: for a bias, a sink or a constant, or by the softmax rule.
-_KEEPERS = (ops.AddOp, ops.AttentionOp, ops.LinearOp, ops.MultiplyOp, ops.SoftmaxOp)
+_MAY_ABSORB = (ops.AddOp, ops.AttentionOp, ops.LinearOp, ops.MultiplyOp, ops.SoftmaxOp)
 
 
 class _DoesNotApplyError(Exception):
@@ -44,9 +44,9 @@ def check_module(module: hw.Module, *inputs: Any, conserves: bool = True, **opti
     if "cache" in options:
         raise hw.ConfigError("check_module makes its own caches; leave out the option 'cache'")
     backend = module.backend if "float64" in module.backend.dtypes else hw.get_backend("reference")
-    twin = copy.deepcopy(module).to(backend, "float64")
-    twin.set_training(False)
-    for _, part in twin.named_modules():
+    clone = copy.deepcopy(module).to(backend, "float64")
+    clone.set_training(False)
+    for _, part in clone.named_modules():
         if getattr(part, "use_cache", False):
             setattr(part, "use_cache", False)  # noqa: B010 (not every module has it)
 
@@ -62,7 +62,7 @@ def check_module(module: hw.Module, *inputs: Any, conserves: bool = True, **opti
             raise hw.ConfigError(f"input {index} must hold finite real numbers, got {x.dtype} of shape {x.shape}")
         for name, check in checks.items():
             label = f"{name}/{type(module).__name__}/input.{index}"
-            results.append(_result(label, check, _Layer(twin, x.astype(float), given)))
+            results.append(_result(label, check, _Layer(clone, x.astype(float), given)))
     return Report(backend.name, results)
 
 
@@ -139,13 +139,13 @@ def _gradient(layer: _Layer, trial: Trial) -> None:
         expected = gradient.copy()
         for index in {int(np.argmax(abs(gradient))), *trial.rng.permutation(gradient.size)[:_SAMPLES]}:
             expected.flat[index] = slope(name, np.eye(1, gradient.size, index).reshape(gradient.shape))
-        close = partial(trial.close, least_scale=max(scale, noise), least_tolerance=_DIFFERENCES)
+        close = partial(trial.close, min_scale=max(scale, noise), min_tolerance=_DIFFERENCES)
         close(f"gradient of {name}", gradient, expected, "backward")
         direction = trial.rng.normal(0, gradient.size**-0.5, gradient.shape)
         close(f"gradient of {name} along a random direction", np.sum(gradient * direction), slope(name, direction))
 
 
-class _Account(Observer):
+class _RelevanceBalance(Observer):
     """`kept` has, for each stage, the relevance that arrived and did not leave, and whether the stage may keep any."""
 
     def __init__(self, trial: Trial) -> None:
@@ -160,7 +160,7 @@ class _Account(Observer):
         return signals
 
     def _add(self, stage: Stage, op: ops.Op, signals: list[Array], sign: int) -> None:
-        key = stage.name, type(op) in _KEEPERS
+        key = stage.name, type(op) in _MAY_ABSORB
         self.kept[key] = self.kept.get(key, 0) + sign * sum(float(self.trial.get(each).sum()) for each in signals)
 
 
@@ -183,8 +183,8 @@ def _relevance(conserves: bool, layer: _Layer, trial: Trial) -> None:
     for name, parameter in bare.module.named_parameters():
         if name.endswith("bias"):
             parameter.data = trial.put(np.zeros(tuple(parameter.data.shape)))
-    account, arguments = _Account(trial), bare.arguments(trial)
-    tape = ops.Tape(trial.backend, Keep.EVERYTHING, [account])
+    balance, arguments = _RelevanceBalance(trial), bare.arguments(trial)
+    tape = ops.Tape(trial.backend, Keep.EVERYTHING, [balance])
     sources = {name: tape.input(arguments.pop(name), source=index) for index, name in enumerate(layer.inputs)}
     arguments |= {name: value for name, value in sources.items() if name != "x"}
     result = tape.run("", bare.module, sources["x"], **arguments)
@@ -198,7 +198,7 @@ def _relevance(conserves: bool, layer: _Layer, trial: Trial) -> None:
     exact, total, kept = (
         back(Pass.RELEVANCE, output * weights),
         float(np.sum(output * weights)) or 1.0,
-        {**account.kept},
+        {**balance.kept},
     )
     lost = 1 - (sum(map(np.sum, exact)) + sum(share for (_, may), share in kept.items() if may)) / total
     if abs(lost) > _CONSERVED:
@@ -211,7 +211,7 @@ def _relevance(conserves: bool, layer: _Layer, trial: Trial) -> None:
         trial.note += f"; {gap}"
     for name, rule, gradient in zip(layer.inputs, exact, back(Pass.MODIFIED_GRADIENT, weights), strict=True):
         what = f"{name} times its signal in gradient form"
-        trial.close(what, layer.inputs[name] * gradient, rule, "relevance", least_tolerance=_CONSERVED)
+        trial.close(what, layer.inputs[name] * gradient, rule, "relevance", min_tolerance=_CONSERVED)
 
 
 def _cache(layer: _Layer, trial: Trial) -> None:
@@ -241,7 +241,7 @@ def _cache(layer: _Layer, trial: Trial) -> None:
                 changes["mask"] = mask[..., start:stop, :]
             parts.append(layer.forward(trial, **changes))
         what = f"output in calls that end at tokens {', '.join(map(str, ends))}"
-        trial.close(what, np.concatenate(parts, axis=1), whole, least_tolerance=1e-9)
+        trial.close(what, np.concatenate(parts, axis=1), whole, min_tolerance=1e-9)
 
 
 def _batch(layer: _Layer, trial: Trial) -> None:
@@ -270,4 +270,4 @@ def _batch(layer: _Layer, trial: Trial) -> None:
     for row in sorted({0, len(batched["x"]) // 2, len(batched["x"]) - 1}):
         for name, alone in passes(slice(row, row + 1), signal)[1].items():
             what, scale = f"{name} for sample {row} in the batch, against it alone,", scale_of(together[name])
-            trial.close(what, together[name][row : row + 1], alone, "relevance", least_scale=scale)
+            trial.close(what, together[name][row : row + 1], alone, "relevance", min_scale=scale)

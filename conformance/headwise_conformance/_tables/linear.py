@@ -1,0 +1,127 @@
+"""The tables of linear layers: with an ordinary weight, and with one that stays in its checkpoint's 16 bits."""
+
+from collections.abc import Iterator, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from headwise.backend import Array, NarrowWeight
+from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.table import Table, Values
+from headwise_conformance._tables.tokenwise import BATCHES, MLP_WIDTHS, MODEL_WIDTHS, TOKENS, leading_shape, token_count
+from headwise_conformance._trial import Side, Trial
+
+_MAX_WIDENED = 1 << 20
+_SIDES = (("inputs", "outputs"), ("outputs", "inputs"))
+
+
+class Linear(Table):
+    name = "linear"
+    dimensions = {
+        "batch": BATCHES,
+        "tokens": TOKENS,
+        "inputs": (*MODEL_WIDTHS, *MLP_WIDTHS),
+        "outputs": (8, 1, 64, 65, 576, 1025, 4096, 7168, 28672, 50257, 129280),
+        "bias": ("no", "yes"),
+        "layout": ("packed", "fused", "transposed"),
+    }
+    extras = {"weight": ("trained", "frozen")}
+    sizes = ("batch", "tokens", "inputs", "outputs")
+    options: tuple[str, ...] = ("bias", "layout")
+    typical = (
+        "tokens.64+inputs.576+outputs.512+bias.yes",
+        "tokens.1+inputs.576+outputs.512",
+    )
+    fast_paths = [{side: 4096, other: 64, "tokens": count} for side, other in _SIDES for count in (1, 64)]
+    corners: Sequence[Values] = [{"inputs": 2048, "outputs": 2048, "tokens": count} for count in (4, 1, 129)]
+    large: Sequence[str] = ("tokens.2+inputs.1024+outputs.1024",)
+    has_plain_rule = True
+
+    def cost(self, row: Values) -> float:
+        tokens, inputs, outputs = token_count(row), row["inputs"], row["outputs"]
+        return float(2 + 5e-5 * (inputs * outputs + tokens * (inputs + outputs)) + 4e-7 * tokens * inputs * outputs)
+
+    def required(self) -> Iterator[Values]:
+        for tokens in (1, 16, 513):
+            yield {"batch": 1, "tokens": tokens, "inputs": 768, "outputs": 2304, "layout": "packed"}
+        yield {"batch": 2, "tokens": 203, "inputs": 576, "outputs": 480, "layout": "packed", "bias": "yes"}
+        for tokens, inputs in ((1, 4096), (33, 2048)):
+            yield self.row(f"tokens.{tokens}+inputs.{inputs}+outputs.4096+weight.frozen")
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        inputs, outputs = row["inputs"], row["outputs"]
+        hosts = {
+            "x": trial.many(*leading_shape(row), inputs),
+            "weight": trial.many(outputs, inputs, scale=inputs**-0.5),
+        }
+        return hosts | ({"bias": trial.many(outputs)} if row["bias"] == "yes" else {})
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        backend = side.backend
+
+        def to_input(grads: Arrays, _: object = None) -> Arrays:
+            return {"x": backend.linear_backward(grads["output"], a["weight"])}
+
+        def backward(grads: Arrays) -> Arrays:
+            grad, found = grads["output"], to_input(grads)
+            found |= {"weight": backend.linear_weight_backward(grad, a["x"])} if row["weight"] == "trained" else {}
+            return found | ({"bias": backend.sum_to(grad, a["bias"].shape)} if "bias" in a else {})
+
+        return Run({"output": backend.linear(a["x"], a["weight"], a.get("bias"))}, backward, None, to_input)
+
+
+def as_stored(side: Side, weight: Array, stored: str, mapped: bool = False) -> Array:
+    """A `NarrowWeight` if a model on this side would hold one, and otherwise `weight`, which 16 bits hold exactly."""
+    if side.dtype != "float32" or not side.backend.takes_narrow(stored):
+        return weight
+    host = side.backend.to_numpy(weight)
+    bits = np.empty(host.size + 1, np.uint16)[mapped:][: host.size].reshape(host.shape)  # a file aligns it to 2 bytes
+    bits.view(ml_dtypes.bfloat16 if stored == "bfloat16" else np.float16)[...] = host
+    bits.flags.writeable = not mapped
+    return NarrowWeight(bits, stored)
+
+
+class NarrowLinear(Linear):
+    """With `values` "far", float16 weights are subnormal, and bfloat16 ones lie beyond float16's range."""
+
+    name = "narrow_linear"
+    dimensions = {
+        "batch": (1, 3),
+        "tokens": (2, 1, 7, 64, 513),
+        "inputs": (8, 3, 65, 576, 4096, 7168, 28672),
+        "outputs": (8, 1, 65, 576, 4096, 28672, 129280),
+        "bias": ("no", "yes"),
+        "stored": ("bfloat16", "float16"),
+        "memory": ("own", "mapped"),
+        "values": ("usual", "far"),
+        "layout": ("packed", "fused", "transposed"),
+    }
+    extras = {}
+    options = ("bias", "stored", "memory", "values", "layout")
+    dtypes = ("float32",)
+    limit, draws_calls = 60.0, False
+    corners = large = ()
+    typical = ("tokens.1+inputs.576+outputs.512+memory.mapped", "tokens.7+inputs.576+outputs.65+stored.float16")
+
+    def required(self) -> Iterator[Values]:
+        for stored in self.dimensions["stored"]:
+            for tokens in (1, 33):
+                yield {"batch": 1, "tokens": tokens, "inputs": 768, "outputs": 2304, "stored": stored}
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        hosts = super().draw(row, trial)
+        factor = 1.0 if row["values"] == "usual" else 2.0**-16 if row["stored"] == "float16" else 2.0**24
+        hosts["weight"] = trial.rounded(factor * hosts["weight"], row["stored"])
+        return hosts | ({"bias": factor * hosts["bias"]} if "bias" in hosts else {})
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        return super().start(row | {"weight": "frozen"}, side, a | {"weight": self._weight(row, side, a)})
+
+    def inspect(self, row: Values, side: Side, a: Arrays) -> Arrays:
+        """As the gamma rule reads a weight."""
+        if row["inputs"] * row["outputs"] > _MAX_WIDENED:
+            return {}
+        return {"size of the widened weight": side.backend.xp.abs(side.backend.widen(self._weight(row, side, a)))}
+
+    def _weight(self, row: Values, side: Side, a: Arrays) -> Array:
+        return as_stored(side, a["weight"], row["stored"], row["memory"] == "mapped")
