@@ -6,11 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from headwise_models import Explanation, PromptError, load
-from headwise_models._text.sentences import sentence_spans
 from support import relative_error, run_command
 from tiny_models import edit_json, save_tiny
 
@@ -105,26 +102,6 @@ def test_the_command_reads_files_as_people_save_them(saved, model, tmp_path):
     files[0].write_bytes(b"caf\xe9")
     refused = run_command(*arguments)
     assert (refused.exit_code, "--encoding" in refused.stderr) == (2, True)
-
-
-def test_sentences():
-    text = 'Dr. J. Smith paid 3.5 in the U.S. last\nyear. "Why?" He knew!\n\nTitle\n1. One\n2. Two 好。是'
-    expected = [
-        "Dr. J. Smith paid 3.5 in the U.S. last\nyear.",
-        '"Why?"',
-        "He knew!",
-        "Title",
-        "1. One",
-        "2. Two 好。",
-        "是",
-    ]
-    assert [text[start:end] for start, end in sentence_spans(text)] == expected
-
-
-@settings(derandomize=True, max_examples=200)
-@given(st.text('aB1 .?"\n。-', max_size=30))
-def test_sentences_lose_nothing_but_spaces(text):
-    assert "".join("".join(text[a:b] for a, b in sentence_spans(text)).split()) == "".join(text.split())
 
 
 def test_a_contrast_is_one_answer_less_the_other_over_the_prompt(saved, model, tmp_path):

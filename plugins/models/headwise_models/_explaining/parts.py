@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise_models._errors import PromptError
-from headwise_models._text.words import splits_a_word
+from headwise_models._text.words import character_starts, cuts_a_word
 
 Flags: TypeAlias = NDArray[np.bool_]
 Integers: TypeAlias = NDArray[np.integer[Any]]
@@ -24,11 +25,10 @@ def tokens_of_text(text: str, tokens: Sequence[str], within: Flags, own: Flags, 
     ends = np.cumsum([len(token) for token in tokens])
     shown, ranked = np.stack([np.append(0, ends[:-1]), ends], axis=1), dict[tuple[bool, bool], list[tuple[int, int]]]()
     for match in re.finditer(re.escape(wanted), whole):
-        start, end = match.span()
-        first, last = np.searchsorted(ends, [start, end - 1], side="right")
-        is_cut = any(0 < edge < len(whole) and splits_a_word(whole[edge - 1], whole[edge]) for edge in (start, end))
+        first, last = np.searchsorted(ends, [match.start(), match.end() - 1], side="right")
         if within[first] and within[last]:
-            ranked.setdefault((not (own[first] or own[last]), is_cut), []).append((start, end))
+            rank = (not (own[first] or own[last]), cuts_a_word(whole, match.span()))
+            ranked.setdefault(rank, []).append(match.span())
     if not ranked:
         raise PromptError(f"{text!r:.200} is not in the prompt; letter case and punctuation count")
     places = ranked[min(ranked)]
@@ -55,10 +55,12 @@ def tokens_of_span(span: Any, tokens: Sequence[str], within: Flags, offsets: Int
 
 
 def _overlapping(span: tuple[int, int], tokens: Sequence[str], offsets: Integers) -> Flags:
-    """A word's leading space does not bring it in, and the later bytes of a character go with its first."""
+    """A word's leading space does not bring it in, and a token with no text goes with its character."""
     hit = np.zeros(len(tokens), bool)
     for index, (token, (start, end)) in enumerate(zip(tokens, offsets.tolist(), strict=True)):
         if token.strip() and end - start == len(token):
             start, end = end - len(token.lstrip()), start + len(token.rstrip())
-        hit[index] = max(start, span[0]) < min(end, span[1]) if token else index > 0 and hit[index - 1]
+        hit[index] = max(start, span[0]) < min(end, span[1])
+    for first, end in pairwise([*character_starts(tokens), len(tokens)]):
+        hit[[index for index in range(first, end) if not tokens[index]]] = hit[first:end].any()
     return hit

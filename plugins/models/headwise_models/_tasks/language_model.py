@@ -53,7 +53,7 @@ class LanguageModel(Citing):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         super().__init__(checkpoint, plan)
         tokenizer, size = load_tokenizer(self._source), self._network.head.out_features
-        template = ChatTemplate(self._source, tokenizer)
+        template = ChatTemplate.from_source(self._source, tokenizer)
         self._vocabulary = Vocabulary(size, needed(plan, "context_length"), tokenizer, template)
         self._generation = GenerationSettings(
             self._source, checkpoint.parsed_config.values, size, tokenizer is not None

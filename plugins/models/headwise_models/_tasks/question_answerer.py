@@ -14,6 +14,7 @@ from headwise_models._family import Plan
 from headwise_models._tasks.reader import Choice, Reader
 from headwise_models._text.prompts import Prompt, Question
 from headwise_models._text.tokenizer import Tokens
+from headwise_models._text.words import word_span, word_text
 
 
 class Answer(str):
@@ -50,11 +51,9 @@ class QuestionAnswerer(Reader):
         tokens = self._vocabulary.pair(question, context)
         logits = self.run(tokens, edit=edit).logits[0].astype(np.float64)
         score = self._readout.span_score(Ask(0, among=self._context(tokens)), logits)
-        (first, last), spans = divmod(score.target_id, len(logits)), tokens.spans()
-        found = context[spans[first][0] : spans[last][1]]
-        answer = Answer(found.strip())
-        answer.start = spans[last][1] - len(found.lstrip())
-        answer.end, answer.no_answer_score = answer.start + len(answer), float(logits[0].sum())
+        start, end = word_span(tokens, *divmod(score.target_id, len(logits)))
+        answer = Answer(context[start:end])
+        answer.start, answer.end, answer.no_answer_score = start, end, float(logits[0].sum())
         answer.score, answer.probability = score.value, score.probability
         return answer
 
@@ -107,5 +106,4 @@ class QuestionAnswerer(Reader):
         return {"at": list(divmod(score.target_id, len(tokens.ids)))}
 
     def _name_of(self, target_id: int, prompt: Tokens) -> str:
-        first, last = divmod(target_id, len(prompt.ids))
-        return "".join(prompt.texts[first : last + 1]).strip()
+        return word_text(prompt, *divmod(target_id, len(prompt.ids)))

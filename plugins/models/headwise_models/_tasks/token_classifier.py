@@ -11,7 +11,7 @@ from headwise_models._tasks.reader import Choice, PlaceReader
 from headwise_models._text.places import token_at
 from headwise_models._text.prompts import Prompt
 from headwise_models._text.tokenizer import Tokens
-from headwise_models._text.words import joined, word_starts
+from headwise_models._text.words import joined, visible_span, word_starts
 
 
 class Tag(NamedTuple):
@@ -38,7 +38,10 @@ class TokenClassifier(Classifier, PlaceReader):
         logits, starts = self.run(tokens, edit=edit).logits[0].astype(np.float64), word_starts(tokens.texts)
         return [
             Tag(
-                word.strip(), self.labels[logits[at].argmax()], float(self._readout.probabilities(logits[at]).max()), at
+                word[slice(*visible_span(word))],
+                self.labels[logits[at].argmax()],
+                float(self._readout.probabilities(logits[at]).max()),
+                at,
             )
             for word, at in zip(joined(tokens.texts, starts), starts, strict=True)
             if word.strip() and not (tokens.is_template and tokens.is_template[at])

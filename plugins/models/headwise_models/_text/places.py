@@ -1,13 +1,14 @@
 """Finds the token that a user points at."""
 
 import re
+from bisect import bisect_right
 from numbers import Integral
 
 import numpy as np
 
 from headwise_models._errors import PromptError
 from headwise_models._text.tokenizer import Tokens
-from headwise_models._text.words import splits_a_word
+from headwise_models._text.words import cuts_a_word, word_starts
 
 
 def token_at(tokens: Tokens, at: object) -> int:
@@ -19,13 +20,14 @@ def token_at(tokens: Tokens, at: object) -> int:
         return int(at) % count
     if not isinstance(at, str) or not at.strip():
         raise PromptError(f"at must be a word of the prompt or the index of a token, got {at!r:.200}")
-    text, ends, found = "".join(tokens.texts), np.cumsum([len(each) for each in tokens.texts]), []
+    text, ends = "".join(tokens.texts), np.cumsum([len(each) for each in tokens.texts])
+    words, found = word_starts(tokens.texts), []
     for match in re.finditer(re.escape(at.strip()), text):
         index = int(np.searchsorted(ends, match.start(), side="right"))
-        is_cut = any(0 < edge < len(text) and splits_a_word(text[edge - 1], text[edge]) for edge in match.span())
-        if not is_cut and not (tokens.is_template and tokens.is_template[index]):
+        if not cuts_a_word(text, match.span()) and not (tokens.is_template and tokens.is_template[index]):
             # A word's space may be a token by itself, and is then its first.
-            found.append(index - (index > 0 and tokens.texts[index - 1] == " " and tokens.texts[index][0] != " "))
+            first = words[bisect_right(words, index) - 1]
+            found.append(index if "".join(tokens.texts[first:index]).strip() else first)
     if not found:
         raise PromptError(f"at {at!r:.200} is not a word of the prompt; letter case counts")
     if len(found) > 1:

@@ -1,7 +1,6 @@
 """Checks prompts and targets, and turns them into token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -10,15 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, to_numpy
-from headwise_models._errors import CheckpointError, PromptError
-from headwise_models._text.authorship import with_authorship
+from headwise_models._errors import PromptError
 from headwise_models._text.chat import ChatTemplate, Messages, TemplateArgs
 from headwise_models._text.segments import Segments
 from headwise_models._text.tokenizer import Tokenizer, Tokens
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
 _Asked = TypeVar("_Asked")
-_MOST_CHARACTERS_PER_TOKEN = 128  # lets a huge text be refused without tokenizing it
 
 
 @dataclass(frozen=True)
@@ -122,16 +119,8 @@ class Vocabulary:
     def _conversation(self, messages: Messages, template_args: TemplateArgs) -> Tokens:
         if (template := self.chat_template) is None:
             raise PromptError("only a language model takes a conversation; give a plain text")
-        most = self.context_length * _MOST_CHARACTERS_PER_TOKEN
-        tokens = self._text(template.render(messages, most, template_args), False)  # it writes the special tokens
-
-        def render(contents: list[str]) -> str:
-            turns = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
-            with suppress(PromptError, CheckpointError):  # a template may insist on certain messages
-                return template.render(turns, most, template_args)
-            return ""
-
-        return with_authorship(tokens._replace(is_chat=True), [message["content"] for message in messages], render)
+        tokens = self._text(template.render(messages, template_args), False)  # it writes the special tokens
+        return template.with_offsets(tokens, messages, template_args)
 
     def _text(self, text: str, special_tokens: bool) -> Tokens:
         self._short_enough("the prompt", text)
@@ -151,7 +140,7 @@ class Vocabulary:
         return Tokens(ids[len(anchor) :], texts[len(anchor) :]) if anchor and ids[: len(anchor)] == anchor else alone
 
     def _short_enough(self, name: str, text: str) -> str:
-        if len(text) > self.context_length * _MOST_CHARACTERS_PER_TOKEN:
+        if self._tokenizer(name).exceeds(text, self.context_length):
             raise self._too_long(name, f"{len(text)} characters")
         return text
 

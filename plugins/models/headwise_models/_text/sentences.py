@@ -2,47 +2,50 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headwise_models._text.tokenizer import Tokens
+from headwise_models._text.words import character_starts
 
 Span: TypeAlias = tuple[int, int]
-_CLOSERS = "\"')\\]\u2019\u201d\u00bb\u300d\u300f"
-_BREAK = re.compile(
-    rf"(?P<stop>[.!?\u2026\u061f\u0964][{_CLOSERS}]*)\s+"  # a stop, and then a space
-    rf"|[\u3002\uff01\uff1f]+[{_CLOSERS}]*"  # the stops of scripts that have no spaces
-    r"|\n[ \t\r]*(\n|(?=([-*\u2022]|\d+[.)])\s))"  # an empty line, or an item of a list
+# sentencex finds the sentences. These mend where it errs, as at an item of a list or after (an aside.)
+_MISSED_END = re.compile(r"\n(?=[ \t]*([-*\u2022]|\d+[.)])\s)|(?<=[a-z]{3}[.!?]\))\s+(?=[A-Z(])")
+_NOTES = re.compile(r"(\[[^\[\]]{1,30}\]|(?<=\]):\d+)*")  # as in "It is old.[citation needed]"
+_FALSE_END = re.compile(  # the cut is at \0
+    r"\b(?i:approx|vol|eqs?|ch|sec|refs?|tab)\.\s+\0[\d(\[]"
+    r"|\b[\u0430-\u044f]{1,2}\.\s+\0[\u0430-\u044f]"  # a Cyrillic abbreviation
+    r"|(^|\n)\s*\d{1,2}\.[ \t]+\0"  # the number of an item
 )
-# An initial, a title, or the number of an item.
-_NO_END = re.compile(r"(\b([^\W\d_]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|No|Gen|Rev|Fig|vs|ca)|(^|\n)\s*\d{1,2})\.$")
 
 
 def sentence_spans(text: str) -> list[Span]:
     """The characters of each sentence, without the spaces around it. A line break alone ends none."""
-    spans, start = [], 0
-    for match in [*_BREAK.finditer(text), None]:
-        end = len(text) if match is None else match.end()
-        if match is not None and match["stop"]:
-            before = text[max(start, match.start() - 8) : match.end("stop")]
-            if text[end : end + 1].islower() or _NO_END.search(before):
-                continue
-        if (part := text[start:end]).strip():
-            spans.append((end - len(part.lstrip()), start + len(part.rstrip())))
-        start = end
-    return spans
+    import sentencex
+
+    cuts = [0]
+    for start, end in pairwise([0, *(match.end() for match in _MISSED_END.finditer(text)), len(text)]):
+        for sentence in filter(None, map(str.strip, sentencex.segment("en", text[start:end]))):
+            found = text.index(sentence, start)
+            start = found + len(sentence)
+            if found and not text[found - 1].isspace() and (notes := _NOTES.match(text, found)):
+                found = notes.end()
+            if not _FALSE_END.search(f"{text[max(found - 12, 0) : found]}\0{text[found : found + 1]}"):
+                cuts.append(max(found, cuts[-1]))
+    parts = ((text[start:end], start, end) for start, end in pairwise([*cuts, len(text)]))
+    return [(end - len(part.lstrip()), start + len(part.rstrip())) for part, start, end in parts if part.strip()]
 
 
 def owners(tokens: Tokens, spans: Sequence[Span]) -> NDArray[np.intp]:
     """For each token, the index of the span that has its first visible character, or -1. The spans are in order."""
-    places = np.array(
-        [
-            end - len(text.lstrip()) if text.strip() else end - 1  # an empty one is a later byte of a character
-            for text, (_, end) in zip(tokens.texts, tokens.spans(), strict=True)
-        ]
-    )
+    firsts = character_starts(tokens.texts)  # a token with no text goes with the character that it is a part of
+    ends = np.array(tokens.spans())[:, 1]
+    places = ends - [len(text.lstrip()) or 1 for text in tokens.texts]
+    for first, end in pairwise([*firsts, len(places)]):
+        places[first:end] = next((places[i] for i in range(first, end) if tokens.texts[i]), places[first])
     starts, ends = np.transpose(spans)
     found = np.searchsorted(starts, places, side="right") - 1
     return np.where((places < ends[found]) & ~np.array(tokens.is_template or False), found, -1)

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -14,14 +15,25 @@ from pathlib import Path
 from typing import Any
 
 from headwise import StateError
+from headwise_models._text import template_worker
 
 MOST_SECONDS = 2.0
 MOST_BYTES = 512 << 20
+_SCRIPT = Path(__file__).with_name("template_worker.py")
 
 
 def run_template(program: str, names: Mapping[str, Any], most_characters: int) -> tuple[str, str]:
     """("text", the text), or one of "unreadable", "failed", "refused", "memory" and "time" with a message."""
-    return _worker(os.getpid()).ask(json.dumps([MOST_SECONDS, program, names, most_characters]))
+    if not _can_start_python():
+        return template_worker.render(program, dict(names), most_characters)
+    return _worker(os.getpid()).ask(template_worker.line([MOST_SECONDS, program, names, most_characters]))
+
+
+def _can_start_python() -> bool:
+    """In a frozen application, or one that embeds Python, `sys.executable` is the application itself."""
+    is_frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()  # the second is Nuitka's sign
+    is_python = re.search("python|pypy", Path(sys.executable or "").name.lower())
+    return bool(is_python and not is_frozen and _SCRIPT.is_file())
 
 
 class _Worker:
@@ -31,14 +43,14 @@ class _Worker:
         self._process: Any = None
         atexit.register(self._stop)
 
-    def ask(self, request: str) -> tuple[str, str]:
+    def ask(self, request: bytes) -> tuple[str, str]:
         with self._lock:
             try:
                 if self._process is None or self._process.poll() is not None:
                     self._start()
                 start = time.monotonic()
                 with suppress(OSError):  # a process that has ended gives no answer below
-                    self._process.stdin.write(f"{request}\n".encode())
+                    self._process.stdin.write(request)
                     self._process.stdin.flush()
                 answer = self._process.stdout.readline()
             except BaseException:  # after an interrupt, the next request would get this one's answer
@@ -52,8 +64,7 @@ class _Worker:
 
     def _start(self) -> None:
         self._stop()
-        script = Path(__file__).with_name("template_worker.py")
-        command = [sys.executable, "-P", "-S", str(script), str(MOST_BYTES), *map(str, sys.path)]
+        command = [sys.executable, "-P", "-S", str(_SCRIPT), str(MOST_BYTES), *map(str, sys.path)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         try:
             self._process = subprocess.Popen(command, start_new_session=True, **pipes)  # out of reach of Ctrl-C

@@ -11,7 +11,7 @@ import json
 import sys
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn
 
 _LONGEST_MESSAGE = 500
@@ -34,6 +34,7 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, *ord
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
+@cache
 def _sandbox() -> Any:
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -55,11 +56,20 @@ def _sandbox() -> Any:
     return sandbox
 
 
-def _answer(compiled: Any, program: str, names: dict[str, Any], most: int) -> tuple[str, str]:
+@lru_cache(8)
+def _compiled(program: str) -> Any:
+    return _sandbox().from_string(program)
+
+
+def line(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
+
+
+def render(program: str, names: dict[str, Any], most: int) -> tuple[str, str]:
     """The text is cut off one character past `most`."""
     outcome, pieces, size = "unreadable", [], 0
     try:
-        template = compiled(program)
+        template = _compiled(program)
         outcome = "failed"
         for piece in template.generate(names):
             pieces.append(piece[: most + 1 - size])
@@ -73,18 +83,19 @@ def _answer(compiled: Any, program: str, names: dict[str, Any], most: int) -> tu
 
 
 def _serve(most_bytes: int) -> None:
-    compiled = lru_cache(8)(_sandbox().from_string)
+    _sandbox()
     with suppress(ImportError, ValueError, OSError):  # Windows has no such limit, and a lower one may be in force
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
     print(json.dumps(["ready", ""]), flush=True)
-    for line in sys.stdin:
-        seconds, *request = json.loads(line)
+    for request in sys.stdin.buffer:
+        seconds, *arguments = json.loads(request)
         faulthandler.dump_traceback_later(seconds, exit=True)  # its thread needs no GIL to end the process
-        answer = json.dumps(_answer(compiled, *request))
+        answer = line(render(*arguments))
         faulthandler.cancel_dump_traceback_later()
-        print(answer, flush=True)
+        sys.stdout.buffer.write(answer)
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -215,9 +215,12 @@ def _partition(text: str, offsets: Sequence[tuple[int, int]], pieces: Sequence[s
             end += len(_NOT_SPACE.findall(text, end, start)[0])
         elif piece in _SPACE_TOKENS:  # a space that the tokenizer adds has the offsets of the character after it
             end = start
-            if piece == "\u2581" and len(cuts) > 1 and end > cuts[-1]:
-                # It opens the next word, which only one space or none shows. So other whitespace ends the word before.
-                cuts[-1] = end - (text[end - 1] == " ") if text[end - 1].isspace() else cuts[-1]
+            if piece == "\u2581" and (space := text[cuts[-1] : end]).isspace() and space != " ":
+                # This token opens a word, which its text shows by being one space or empty. The rest goes beside it.
+                if len(cuts) == 1:
+                    end = 0
+                else:
+                    cuts[-1] = end - space.endswith(" ")
         cuts.append(max(end, cuts[-1]))
     return [text[start:end] for start, end in pairwise([*cuts, len(text)])] if offsets else []
 

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from transformers import AutoTokenizer
 import headwise as hw
 from headwise_models import CheckpointError, PromptError, evaluate, explain_dataset, load
 from headwise_models._text import template_process
+from headwise_models._text.chat import ChatTemplate
 from support import run_command
 from tiny_models import edit_json, save_tiny
 
@@ -112,8 +114,9 @@ def test_tools_choose_their_template(chatting, folder, place):
 
 def test_arguments_that_cannot_work_are_named(chatting):
     model = chatting(REASONING)
-    with pytest.warns(UserWarning, match="does not read enable_thinkng"):
-        model.explain("Hi", template_args={"enable_thinkng": False})
+    for unread in ({"enable_thinkng": False}, {"tools": [{"name": "search"}]}):
+        with pytest.raises(hw.ConfigError, match=f"does not read {next(iter(unread))}"):
+            model.explain("Hi", template_args=unread)
     both = {"add_generation_prompt": True, "continue_final_message": True}
     for bad in ("enable_thinking", {"messages": []}, {"tools": [len]}, {"add_generation_prompt": "no"}, both):
         with pytest.raises(hw.ConfigError, match=r"template_args|add_generation_prompt"):
@@ -149,6 +152,88 @@ def test_a_model_can_be_copied_after_a_chat(chatting, folder, device):
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(twin.explain("Hi", chat=True).relevance, expected[0])
         assert twin.generate("Hi", 4, chat=True) == expected[1]
+
+
+PARTS = (
+    "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text }}~{% endfor %}{% endif %}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+CALLS = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def test_text_parts_and_tool_calls_give_transformers_ids(chatting, folder):
+    edit_json(folder / "config.json", max_position_embeddings=1024)
+    model, peer = chatting(PARTS), AutoTokenizer.from_pretrained(folder)
+    texts = st.sampled_from(["Hi", "user", "é 東", "a\nb"])
+    contents = texts | st.lists(texts, min_size=1, max_size=3).map(lambda each: parts(*each))
+    spoken = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "tool"]), "content": contents})
+    calls = st.sampled_from([CALLS, CALLS | {"content": None}, CALLS | {"content": ""}])
+
+    @given(st.lists(spoken | calls, min_size=1, max_size=3))
+    def check(messages):
+        before, goes_on = copy.deepcopy(messages), messages[-1]["role"] == "assistant" and len(messages[-1]) == 2
+        goes_on &= "content" in messages[-1]
+        e = model.explain(messages)
+        expected = peer.apply_chat_template(messages, add_generation_prompt=not goes_on, continue_final_message=goes_on)
+        assert (e.token_ids, messages) == (expected["input_ids"], before)
+        said = [message.get("content") or "" for message in messages]
+        whole = "".join(each if isinstance(each, str) else "".join(part["text"] for part in each) for each in said)
+        assert "".join(np.array(e.tokens, object)[~e.is_template]) == whole
+        assert "".join(whole[start:end] for start, end in e.offsets) == whole
+
+    check()
+
+
+@pytest.mark.parametrize("use", ["'>' + m.content", "'>' ~ (m.content if m.content is string else '')"])
+def test_a_template_that_takes_only_texts_is_given_the_parts_joined(chatting, use):
+    e = chatting("{% for m in messages %}{{ " + use + " }}{% endfor %}").explain([HI | {"content": parts("a ", "b")}])
+    assert (e.tokens, e.is_template.tolist()) == ([">", "a", " ", "b"], [True, False, False, False])
+
+
+def test_what_a_template_cannot_show_is_refused(chatting):
+    model = chatting("{% for m in messages %}{{ '>' + m.content }}{% endfor %}")
+    with pytest.raises(PromptError, match="message 0 must have only parts like"):
+        model.explain([HI | {"content": [{"type": "image", "url": "cat.png"}]}])
+    with pytest.raises(PromptError, match="needs content in every message"):
+        model.explain([HI, CALLS])
+
+
+def test_the_template_is_read_at_load(folder, tmp_path, monkeypatch):
+    (folder / "chat_template.jinja").write_text(SPACED)
+    monkeypatch.chdir(folder.parent)
+    model = load(folder.name)
+    monkeypatch.chdir(tmp_path.parent)
+    shutil.rmtree(folder)
+    assert text_of(model, [HI]) == "[INST] Hi [/INST]"
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", "/opt/app"), ("executable", "")])
+def test_an_application_is_not_started_again(chatting, monkeypatch, name, value):
+    model = chatting(SPACED)
+    monkeypatch.setattr(sys, name, value, raising=False)
+    monkeypatch.setattr(template_process, "_worker", None)
+    assert text_of(model, [HI]) == "[INST] Hi [/INST]"
+    with pytest.raises(CheckpointError, match="unsafe"):
+        chatting("{{ messages.__class__.__mro__ }}").explain([HI])
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(chatting, folder, monkeypatch, chat):
+    edit_json(folder / "config.json", max_position_embeddings=131_072)
+    model = chatting(SPACED)
+    monkeypatch.setattr(model.tokenizer, "tokenize", None)
+    with pytest.raises(PromptError, match="context of 131072 tokens"):
+        model.explain("A few words. " * 1_230_000, chat=chat)
+
+
+def test_a_huge_message_that_the_template_drops_is_no_fault(chatting):
+    assert text_of(chatting("{{ messages[-1].content }}"), [HI | {"content": "a " * 100_000}, HI]) == "Hi"
 
 
 LOOPS = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
@@ -193,13 +278,13 @@ def test_a_template_has_an_output_limit_whatever_the_context(chatting, folder):
         chatting("{{ raise_exception('a' * 10**7) }}").explain([HI])
     assert len(str(refusal.value)) < 600
     long = [{"role": "user", "content": "é" * 1000}] * 3000
-    assert len(chatting(SPACED)._vocabulary.chat_template.render(long, 1 << 27)) == 3000 * 1015
+    assert len(ChatTemplate("m", SPACED, None).render(long)) == 3000 * 1015
 
 
-def test_threads_each_get_their_own_text(chatting):
-    model, words = chatting(SPACED), [f"w{index}" for index in range(50)]
+def test_threads_each_get_their_own_text():
+    template, words = ChatTemplate("m", SPACED, None), [f"w{index}" for index in range(50)]
     with ThreadPoolExecutor(4) as pool:
-        found = pool.map(lambda word: "".join(model._vocabulary.prompt(word, True).texts), words)
+        found = pool.map(lambda word: template.render([HI | {"content": word}]), words)
     assert list(found) == [f"[INST] {word} [/INST]" for word in words]
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from headwise_models import CheckpointError, PromptError, load
+from headwise_models import CheckpointError, PromptError, Tokenizer, load
 from tiny_models import save_tiny
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -101,3 +101,11 @@ def test_merges_of_another_vocabulary(tmp_path):
     (tmp_path / "merges.txt").write_text("zz top\n")
     with pytest.raises(CheckpointError, match=r"merges\.txt and vocab\.json do not make a tokenizer"):
         load(tmp_path)
+
+
+def test_one_that_is_made_from_transformers_is_not_changed_by_its_later_calls(sentencepiece):
+    peer = sentencepiece[1]
+    tokenizer = Tokenizer(peer.backend_tokenizer, peer.special_tokens_map, peer.init_kwargs)
+    expected = peer("Paris is Paris").input_ids
+    peer("Paris is Paris", truncation=True, max_length=2)
+    assert (tokenizer.encode("Paris is Paris"), tokenizer.special_token_id("eos_token")) == (expected, 2)

@@ -14,6 +14,10 @@ from headwise_models._text.words import joined, word_starts
         ("caf|é|| 東|||京", "café| 東|京"),
         ("e|\u0301|t| न|ह|ी|ं", "e\u0301t| नहीं"),
         ("👩|\u200d|👧|👍|🏽", "👩\u200d👧|👍🏽"),
+        ("don|'|t| l|'|Italie| O|'|Brien", "don't| l|'|Italie| O'Brien"),
+        ("3|.|14|,| 1|,|000|.", "3.14|,| 1,000|."),
+        ("<s>||東|京|タ|ー|🇳|🇴|🇸|🇪|</s>", "<s>|東|京|タ|ー|🇳🇴|🇸🇪|</s>"),
+        ("[CLS]|\u0301|a|\u200e|[SEP]", "[CLS]|\u0301|a\u200e|[SEP]"),
         ("|a| |'|b", "a| '|b"),
     ],
 )

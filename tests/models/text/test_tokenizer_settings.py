@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 import headwise as hw
 from classifiers.restated import save_classifier
 from headwise_models import CheckpointError, explain_dataset, load
+from tasks.encoders import save_encoder
 from tiny_models import edit_json, save_tiny
 
 TEXTS = [
@@ -214,3 +215,11 @@ def test_results_are_not_resumed_under_other_settings(folder, tmp_path):
     edit_json(folder / "special_tokens_map.json", eos_token="a")
     with pytest.raises(hw.FormatError, match="tokenizer"):
         explain_dataset(load(folder), tmp_path / "in.txt", tmp_path / "out.jsonl")
+
+
+def test_no_space_before_unigram_pieces(tmp_path):
+    save_encoder("XLMRoberta", "ForMaskedLM", tmp_path)
+    assert len(load(tmp_path).tokenizer.encode("ly")) == 4
+    edit_json(tmp_path / "tokenizer_config.json", add_prefix_space=False)
+    assert load(tmp_path).tokenizer.encode("ly") == AutoTokenizer.from_pretrained(tmp_path)("ly").input_ids
+    assert len(load(tmp_path).tokenizer.encode("ly")) == 3

@@ -13,7 +13,7 @@ from headwise_models._text.tokenizer import Tokens
 _MARKS = re.compile(r"(HEADWISE_(?:OPENS|CLOSES)_\d+_)")
 
 
-def with_authorship(tokens: Tokens, contents: Sequence[str], render: Callable[[list[str]], str]) -> Tokens:
+def with_offsets(tokens: Tokens, contents: Sequence[str], render: Callable[[list[str]], str]) -> Tokens:
     """Give `offsets` and `is_template` to the tokens of `render(contents)`. Offsets count through all the contents."""
     text = "".join(tokens.texts)
     origin, offsets, is_template = _origins(text, contents, render), list[tuple[int, int]](), list[bool]()

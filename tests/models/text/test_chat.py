@@ -65,7 +65,7 @@ def test_a_real_template_gives_what_transformers_gives():
     model, peer = load(name, device="numpy"), transformers.AutoTokenizer.from_pretrained(name)
     for messages, opened in ((MESSAGES, False), (MESSAGES[1:2], False), (MESSAGES[:3], True)):
         expected = peer.apply_chat_template(messages, add_generation_prompt=not opened, continue_final_message=opened)
-        assert model._vocabulary.prompt(messages).ids == expected["input_ids"]
+        assert model.explain(messages).token_ids == expected["input_ids"]
     e = model.explain_answer("What is the capital of France?", chat=True, max_new_tokens=12, per_token=False)
     assert "Paris" in e.answer
 
@@ -89,7 +89,7 @@ def test_chat_is_one_message_from_the_user_everywhere(model):
         ("{{ raise_exception.__globals__.keys() }}", CheckpointError, "unsafe"),
         ("{{ messages.pop() }}", CheckpointError, "unsafe"),
         ("{% include 'config.json' %}", CheckpointError, "no loader"),
-        ("{% for i in range(99999) %}{% for j in range(99999) %}text{% endfor %}{% endfor %}", PromptError, "context"),
+        ("{% for i in range(9999) %}{% for j in range(9999) %}text{% endfor %}{% endfor %}", CheckpointError, "limit"),
     ],
 )
 def test_a_template_that_misbehaves_is_stopped(with_settings, template, error, message):
