@@ -96,7 +96,7 @@ def test_a_template_file_works_offline_or_is_said_to_be_missing(hub, folder, mon
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "".join(load(NAME).explain("Hi", chat=True).tokens) == "<Hi>"
     forget(hub, "chat_template.jinja")
-    with pytest.raises(PromptError, match=r"chat_template\.jinja of owner/tiny was never downloaded"):
+    with pytest.raises(PromptError, match="has no chat template"):
         load(NAME).explain("Hi", chat=True)
 
 

@@ -150,7 +150,8 @@ def test_the_answer_is_the_best_span_of_the_context(saved, bert, words):
     own = [index for index, text in enumerate(inputs.sequence_ids()) if text == 1]
     score, first, last = max((logits[i][0] + logits[j][1], i, j) for i in own for j in own if i <= j)
     answer, e = bert(ANSWERER).answer(QUESTION, context), bert(ANSWERER).explain(QUESTION, pair=context)
-    assert (answer.start, answer.end) == (inputs.token_to_chars(first).start, inputs.token_to_chars(last).end)
+    whole = [inputs.word_to_chars(inputs.token_to_word(index), sequence_index=1) for index in (first, last)]
+    assert (answer.start, answer.end) == (whole[0].start, whole[1].end)
     assert answer == context[answer.start : answer.end] == e.prediction
     assert (answer.score, e.score, e.at) == (pytest.approx(score), pytest.approx(score), [first, last])
     assert answer.no_answer_score == pytest.approx(sum(logits[0]))

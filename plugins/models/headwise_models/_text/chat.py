@@ -185,7 +185,7 @@ def _checked(index: int, message: object) -> dict[str, Any]:
             raise PromptError(
                 f"message {index} must have only parts like {{'type': 'text', 'text': ...}}, got {part!r:.200}"
             )
-    return turn
+    return dict(turn)
 
 
 def _text_fields(turns: _Turns) -> Iterator[tuple[dict[str, Any], str]]:
