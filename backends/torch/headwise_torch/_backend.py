@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from headwise import BackendUnavailableError
+from headwise import BackendUnavailableError, UnsupportedRuleError
 from headwise.backend import (
     Array,
     AttentionCall,
@@ -22,7 +22,7 @@ from headwise.backend import (
     TiledBackend,
 )
 from headwise_torch import _dlpack, _sdpa
-from headwise_torch._modes import STRICT
+from headwise_torch._modes import STRICT, relevance_mode
 from headwise_torch._outside_autograd import is_marked, mark_if_untracked
 from headwise_torch._step import TorchStep
 
@@ -73,6 +73,11 @@ class TorchBackend(TiledBackend):
         return torch.from_numpy(array).to(dtype=self.dtype(dtype or array.dtype.name)).to(self.device)
 
     def detach(self, array: Array) -> Array:
+        if array.requires_grad and relevance_mode() is not None:
+            raise UnsupportedRuleError(
+                "a headwise module or function runs outside torch's operations, so headwise_torch.relevance cannot "
+                "follow it; use its own propagate_relevance"
+            )
         return array.detach() if array.requires_grad or is_marked(array) else array
 
     def hand_back(self, output: Array, inputs: Sequence[object], trainable: bool) -> Array:

@@ -10,6 +10,7 @@ from torch.nn import functional
 import headwise as hw
 from headwise.backend import Dropout
 from headwise.checks import has_shape
+from headwise_torch._modes import relevance_mode
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -142,6 +143,8 @@ def _causal_mask(q: Tensor, k: Tensor) -> Tensor:
 
 
 def _attention(options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Any:
+    if relevance_mode() is not None:  # the rules follow torch's operations
+        return _weights(options, q, k, bias).to(v.dtype) @ v
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias)):
         return _Attention.apply(options, q, k, v, bias)  # type: ignore[no-untyped-call]
     return hw.functional.attention(q, k, v, bias=bias, **options)

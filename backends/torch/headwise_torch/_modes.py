@@ -1,4 +1,4 @@
-"""Holds torch's process-wide switches at the settings that the backend's contract needs."""
+"""torch's process-wide switches, held at the settings that the backend's contract needs, and its mode stack."""
 
 import threading
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 _Undo = list[Callable[[], None]]
 _cuda: Any = torch.backends.cuda
@@ -79,3 +80,15 @@ def _disable_cudnn_attention(undo: _Undo) -> None:
 
 
 STRICT = _StrictFlags()
+
+
+class RelevanceMode(TorchFunctionMode):
+    """The mode under which `headwise_torch.relevance` runs a function."""
+
+
+def relevance_mode() -> RelevanceMode | None:
+    """The one that sees this thread's torch calls now."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return None
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return next((mode for mode in modes if isinstance(mode, RelevanceMode)), None)
