@@ -2,10 +2,17 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+import headwise as hw
 from support import DEVICES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compiled_kernels():
+    """Or else the first tests on a new machine would check what stands in for them."""
+    hw.get_backend("numpy").synchronize()
 
 
 @pytest.fixture(autouse=True)

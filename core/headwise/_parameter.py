@@ -21,13 +21,13 @@ class Parameter:
     @property
     def stored(self) -> Array:
         """`data`, or the `NarrowWeight` that stands for it. It is for reading alone."""
-        narrow = vars(self).get("_narrow")
-        return self.data if narrow is None else narrow
+        weight = vars(self).get("_16_bit")
+        return self.data if weight is None else weight
 
     def stored_for(self, backend: Backend) -> Array:
-        """`stored`, if the backend's products take it, and otherwise `data`."""
-        narrow = vars(self).get("_narrow")
-        return narrow if narrow is not None and backend.takes_narrow(narrow.stored_dtype) else self.data
+        """`stored`, if the backend's matmuls take it, and otherwise `data`."""
+        weight = vars(self).get("_16_bit")
+        return weight if weight is not None and backend.takes_narrow(weight.stored_dtype) else self.data
 
     def __repr__(self) -> str:
         return f"Parameter(shape={tuple(self.stored.shape)}, requires_grad={self.requires_grad})"
@@ -35,18 +35,18 @@ class Parameter:
     def __setattr__(self, name: str, value: object) -> None:
         own = vars(self)
         if name == "data" and isinstance(value, NarrowWeight):
-            own["_narrow"] = value
+            own["_16_bit"] = value
             own.pop("data", None)
             return
         super().__setattr__(name, value)
         if name == "data":
-            own.pop("_narrow", None)
+            own.pop("_16_bit", None)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Array:
             own = vars(self)
-            if name == "data" and (narrow := own.get("_narrow")) is not None:
-                own.setdefault("data", narrow.widened())  # another thread may be doing the same
-                own.pop("_narrow", None)
+            if name == "data" and (weight := own.get("_16_bit")) is not None:
+                own.setdefault("data", weight.widened())  # another thread may be doing the same
+                own.pop("_16_bit", None)
             return object.__getattribute__(self, name)

@@ -89,7 +89,7 @@ class _Recorder(Tape):
         self._weights: dict[Value, Parameter] = {}
         self._instructions: list[Instruction] = []
         self._tables: dict[object, list[Value]] = {}
-        self._turning: tuple[RoPE, Any] | None = None
+        self._rotating: tuple[RoPE, Any] | None = None
         self._extended: dict[Value, Value] = {}  # from all of a cache's keys, or values, to the new one
 
     def finish(self, result: Value) -> RecordedStep | None:
@@ -119,7 +119,7 @@ class _Recorder(Tape):
 
     def run(self, name: str, module: Any, *values: Any, **options: Any) -> Value:
         self._admit(module)
-        self._turning = (module, options.get("positions")) if type(module) is RoPE else None
+        self._rotating = (module, options.get("positions")) if type(module) is RoPE else None
         return super().run(name, module, *values, **options)
 
     def block(self, name: str, index: int, module: Any, x: Value, **options: Any) -> Value:
@@ -171,7 +171,7 @@ class _Recorder(Tape):
 
     def _tables_of(self, op: RopeOp, x: Value) -> list[Value] | None:
         """cos and sin, as inputs that all layers with this RoPE share."""
-        rope, positions = self._turning or (None, None)
+        rope, positions = self._rotating or (None, None)
         if rope is None or positions is None or positions.shape != (1,) or rope._scaling.kind not in _STEADY_SCALINGS:
             return None
         backend, width, dtype = self.backend, x.shape[-1], self.backend.dtype_name(op.turn[0])

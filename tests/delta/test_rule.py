@@ -152,7 +152,7 @@ def test_float32_gates_and_state_beside_16_bits(rng, dtype):
 def test_threads_give_the_same_result(rng, monkeypatch):
     arrays, backend = operands(rng, 300, heads=5), NumpyBackend()
     backend.delta_elements = 1
-    monkeypatch.setattr(backend._workers, "count", lambda: 3)
+    monkeypatch.setattr(backend._pool, "count", lambda: 3)
     (results, pull), (expected, its_pull) = run(arrays, backend), run(arrays, "numpy")
     for pair in zip((*results, *pull.backward(expected)), (*expected, *its_pull.backward(expected)), strict=True):
         assert relative_error(*pair) < 1e-13

@@ -54,7 +54,7 @@ class SoftmaxRuleOnUnscaledScores(ReferenceBackend):
 @wrong("relevance", "conservation_gap", stage="context")
 class GapRenormalisedAway(ReferenceBackend):
     def attention_relevance(self, relevance, call, out, saved, epsilon, want_bias):
-        q, k, v, bias = super().attention_relevance(relevance, call, out, saved, epsilon, want_bias)
+        q, k, v, bias, *_ = super().attention_relevance(relevance, call, out, saved, epsilon, want_bias)
         factor = relevance.sum() / (q.sum() + k.sum() + v.sum())
         return AttentionSignals(q * factor, k * factor, v * factor, bias)
 

@@ -86,7 +86,7 @@ class FusedAttention(Gpu):
             if epsilon:
                 sinks *= self.xp.where(call.sinks == -math.inf, 0.0, self.widen(call.sinks))
             sinks = self.cast(sinks, incoming.dtype)
-        return AttentionSignals(*map(results.get, TARGETS), sinks=sinks)
+        return AttentionSignals(*map(results.get, TARGETS))._replace(sinks=sinks)
 
     def _decode(self, call: AttentionCall, out: Array) -> None:
         batch, heads, query_count, width = out.shape

@@ -12,6 +12,7 @@ from headwise.backend import Array
 
 _LEAST_BYTES, MOST_IDLE_BYTES = 1 << 18, 1 << 29
 _CACHE_LINE = 64
+_FLOAT32 = np.dtype(np.float32)
 
 # By size. It has no lock, since an array may die at any point of any thread; each change is one atomic step.
 _idle: dict[int, list[Array]] = {}
@@ -35,12 +36,10 @@ def empty(shape: Sequence[int], dtype: Any) -> Array:
     return owner.reshape(shape)
 
 
-def empty_like(x: Array) -> Array:
-    """With the axes in x's memory order, so that undoing a transpose copies nothing."""
-    if x.nbytes < _LEAST_BYTES:
-        return np.empty_like(x)
-    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-    return empty([x.shape[axis] for axis in order], x.dtype).transpose(np.argsort(order))
+def empty_heads(shape: Sequence[int], tokens_first: bool = True) -> Array:
+    """Float32 (N, H, L, D). With tokens before heads in memory, merging the heads afterwards copies nothing."""
+    batch, heads, length, width = shape
+    return empty((batch, length, heads, width), _FLOAT32).swapaxes(1, 2) if tokens_first else empty(shape, _FLOAT32)
 
 
 def aligned_zeros(count: int) -> Array:

@@ -1,4 +1,4 @@
-"""Turns a recorded step into a table that the compiled loops run in one call."""
+"""Turns a recorded step into a table that the compiled kernels run in one call."""
 
 import math
 from collections.abc import Sequence
@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backend import Array, NarrowWeight, Past, RecordedStep
-from headwise_numpy._decoding import MOST_HELPERS
-from headwise_numpy._loops import MOST_LANES, loops
-from headwise_numpy._products import Matrix
-from headwise_numpy._threads import Workers
-
-_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid", "relu")
+from headwise.backend import Array, Past, RecordedStep
+from headwise_numpy._base import FLOAT32
+from headwise_numpy._elementwise import ACTIVATIONS
+from headwise_numpy._linear import as_stored
+from headwise_numpy._loader import LOADER
+from headwise_numpy._threads import ThreadPool
 
 
 def fits(step: RecordedStep) -> bool:
-    """Whether the loops have every kernel, and can read every weight where it lies."""
+    """Whether there are compiled kernels for all of it, which can read every weight where it lies."""
     for kernel, output, inputs, options in step.instructions:
         activates = kernel in ("activation", "gated_activation")
-        if activates and options[0] not in _ACTIVATIONS:
+        if activates and options[0] not in ACTIVATIONS:
             return False
         if (activates or kernel == "reshape") and not step.weights.keys().isdisjoint(inputs):
             return False
@@ -28,35 +27,34 @@ def fits(step: RecordedStep) -> bool:
             return False
         if kernel == "linear" and (math.prod(step.shapes[output][:-1]) > 1 or inputs[1] not in step.weights):
             return False
-    return all(isinstance(weight, NarrowWeight) or _is_plain(weight) for weight in step.weights.values())
-
-
-def _is_plain(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.c_contiguous
+    stored = map(as_stored, step.weights.values())
+    return all(kind is not None and array.flags.c_contiguous for array, kind in stored) and bool(LOADER.kernels())
 
 
 class Program:
     """A `StepRunner`. Every value but the weights has a place of its own in one array."""
 
-    def __init__(self, workers: Workers, step: RecordedStep) -> None:
-        self._workers, self._step, self._loops = workers, step, loops("program")
+    def __init__(self, pool: ThreadPool, step: RecordedStep) -> None:
+        self._pool, self._step, self._kernels = pool, step, LOADER.kernels()
+        self._codes = self._kernels.program
         self._sizes = [math.prod(shape) for shape in step.shapes]
-        room = [0 if n in step.weights else size + -size % MOST_LANES for n, size in enumerate(self._sizes)]
-        self._memory, starts = np.zeros(sum(room), np.float32), np.cumsum([0, *room]).tolist()
+        room = [0 if n in step.weights else size + -size % self._codes.LANES for n, size in enumerate(self._sizes)]
+        self._memory, starts = np.zeros(sum(room), FLOAT32), np.cumsum([0, *room]).tolist()
         self._views = [self._memory[start : start + size] for start, size in zip(starts, self._sizes, strict=False)]
         base = self._memory.ctypes.data
         self._addresses: dict[int | None, int] = {None: 0, **{n: base + 4 * start for n, start in enumerate(starts)}}
         for number, weight in step.weights.items():
-            self._addresses[number] = (weight.bits if isinstance(weight, NarrowWeight) else weight).ctypes.data
+            self._addresses[number] = as_stored(weight)[0].ctypes.data
         self._rows: list[list[int]] = []
         self._constants: list[float] = []
         self._pieces = self._needed = 0
         self._unfinished: set[int] = set()  # the addresses that rows write since the last wait
         for kernel, output, inputs, options in step.instructions:
             getattr(self, f"_{kernel}")(output, *inputs, *options)
-        self._table = np.array([row + [0] * (self._loops.COLUMNS - len(row)) for row in self._rows], np.int64)
+        self._table = np.array([row + [0] * (self._codes.COLUMNS - len(row)) for row in self._rows], np.int64)
         self._numbers = np.array(self._constants, np.float64)
         self._buffers: list[Array] = []
+        self._work = 8 * sum(self._sizes[number] for number in step.weights)
 
     def __call__(self, inputs: Sequence[Array], pasts: Sequence[Past]) -> Array:
         for number, array in zip(self._step.inputs, inputs, strict=True):
@@ -64,21 +62,15 @@ class Program:
         buffers = [buffer for past in pasts for buffer in (past.keys, past.values)]
         if list(map(id, buffers)) != list(map(id, self._buffers)):
             for past in pasts:
-                past.keys, past.values = (np.require(b, np.float32, ["C", "W"]) for b in (past.keys, past.values))
+                past.keys, past.values = (np.require(b, FLOAT32, ["C", "W"]) for b in (past.keys, past.values))
             self._buffers = [buffer for past in pasts for buffer in (past.keys, past.values)]
             self._places = [(past.keys.ctypes.data, past.values.ctypes.data, past.keys.shape[2]) for past in pasts]
         table = np.array([(*at, past.first, past.stop) for at, past in zip(self._places, pasts, strict=True)], np.int64)
-        counters, longest = np.zeros(self._loops.COUNTER_COUNT, np.int64), max(past.stop for past in pasts)
-
-        def take_part(wait: bool = False, _alive: object = self._buffers) -> None:
-            scores = np.empty(longest + 1 + MOST_LANES, np.float32)
-            self._loops.take_part(self._table, self._numbers, table, counters, scores, wait)
-
-        self._workers.lend(take_part, MOST_HELPERS)
-        take_part(True)
+        board, longest = self._pool.board(self._kernels, self._work), 1 + max(past.stop for past in pasts)
+        self._codes.run(board, self._table, self._numbers, table, longest)
         return self._views[self._step.output].reshape(self._step.shapes[self._step.output]).copy()
 
-    def _row(self, code: int, out: int, reads: Sequence[Any], *rest: int, pieces: int = 1, constant: float = 0) -> None:
+    def _row(self, code: int, out: int, reads: Sequence[Any], *rest: Any, pieces: int = 1, constant: float = 0) -> None:
         target, sources = self._addresses[out], [self._addresses[number] for number in reads]
         if not self._unfinished.isdisjoint(sources):
             self._needed, self._unfinished = self._pieces, set()
@@ -92,27 +84,27 @@ class Program:
         return self._sizes[number] // width, width
 
     def _linear(self, out: int, x: int, weight: int, bias: int | None) -> None:
-        matrix, (rows, columns) = Matrix.of(self._step.weights[weight]), self._step.shapes[weight]
-        step = 4 * max(loops("team").PIECE // 4 // (matrix.raw.size // rows), 1)
-        self._row(self._loops.LINEAR, out, (x, weight, bias), matrix.kind, rows, columns, step, pieces=-(-rows // step))
+        (stored, kind), (rows, columns) = as_stored(self._step.weights[weight]), self._step.shapes[weight]
+        step = 4 * max(self._kernels.single_token.PIECE // (4 * columns * stored.itemsize), 1)
+        self._row(self._codes.LINEAR, out, (x, weight, bias), kind, rows, columns, step, pieces=-(-rows // step))
 
     def _norm(self, out: int, x: int, weight: int, bias: int | None, eps: float, center: bool) -> None:
-        self._row(self._loops.NORM, out, (x, weight, bias), *self._by_row(x), center, constant=eps)
+        self._row(self._codes.NORM, out, (x, weight, bias), *self._by_row(x), center, constant=eps)
 
     def _rope(self, out: int, x: int, cos: int, sin: int, interleaved: bool) -> None:
-        self._row(self._loops.ROPE, out, (x, cos, sin), *self._by_row(x), self._sizes[cos], interleaved)
+        self._row(self._codes.ROPE, out, (x, cos, sin), *self._by_row(x), self._sizes[cos], interleaved)
 
     def _add(self, out: int, a: int, b: int) -> None:
-        self._row(self._loops.ADD, out, (a, b), self._sizes[out])
+        self._row(self._codes.ADD, out, (a, b), self._sizes[out])
 
     def _shift(self, out: int, x: int, offset: float) -> None:
-        self._row(self._loops.ADD, out, (x, None), self._sizes[out], constant=offset)
+        self._row(self._codes.ADD, out, (x, None), self._sizes[out], constant=offset)
 
     def _activation(self, out: int, x: int, kind: str) -> None:
         self._gated_activation(out, x, None, kind)
 
     def _gated_activation(self, out: int, gate: int, up: int | None, kind: str) -> None:
-        self._row(self._loops.ACTIVATION, out, (gate, up), self._sizes[out], getattr(self._loops, kind.upper()))
+        self._row(self._codes.ACTIVATION, out, (gate, up), self._sizes[out], ACTIVATIONS[kind])
 
     def _reshape(self, out: int, x: int, shape: tuple[int, ...]) -> None:
         self._addresses[out], self._views[out] = self._addresses[x], self._views[x]
@@ -120,8 +112,8 @@ class Program:
     def _attend(self, out: int, q: int, k: int, v: int, past: int, scale: float) -> None:
         (heads, width), (kv_heads, value_width) = self._by_row(q), self._by_row(v)
         for which, new in enumerate((k, v)):
-            self._row(self._loops.APPEND, out, (new,), past, which, *self._by_row(new))
+            self._row(self._codes.APPEND, out, (new,), past, which, *self._by_row(new))
         self._needed, self._unfinished = self._pieces, set()
         self._row(
-            self._loops.ATTEND, out, (q,), past, heads // kv_heads, width, value_width, pieces=heads, constant=scale
+            self._codes.ATTEND, out, (q,), past, heads // kv_heads, width, value_width, pieces=heads, constant=scale
         )

@@ -84,7 +84,7 @@ class AttentionOp(Op):
     def _by_input(self, walk: Walk, signals: AttentionSignals) -> Signals:
         sinks = None if self.call.sinks is None else signals.sinks
         line = None if self.call.relative_bias is None else signals.relative_bias
-        return (*signals, sinks, None if line is None else self._distances.gather(line))[: max(len(walk.wants), 4)]
+        return (*signals[:4], sinks, None if line is None else self._distances.gather(line))[: max(len(walk.wants), 4)]
 
 
 def _wants_bias(walk: Walk) -> bool:

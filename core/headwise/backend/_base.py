@@ -102,7 +102,7 @@ class Backend(DeltaRuleKernels):
     # RoPE
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-        """Turn the first P pairs of x (..., L, D): `(a, b) -> (a cos - b sin, a sin + b cos)`.
+        """Rotate the first P pairs of x (..., L, D): `(a, b) -> (a cos - b sin, a sin + b cos)`.
 
         `cos` and `sin` broadcast to (..., L, P), and are float32 or better. Pair i is channels (2i, 2i + 1) if
         `interleaved`, else (i, i + P). Channels from 2P on pass through.
@@ -113,11 +113,11 @@ class Backend(DeltaRuleKernels):
             (wide[..., 0:width:2], wide[..., 1:width:2]) if interleaved else (wide[..., :pairs], wide[..., pairs:width])
         )
         halves = xp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-        turned = xp.reshape(halves, (*x.shape[:-1], width))
-        return self.cast(turned if width == x.shape[-1] else xp.concat([turned, wide[..., width:]], axis=-1), x.dtype)
+        rotated = xp.reshape(halves, (*x.shape[:-1], width))
+        return self.cast(rotated if width == x.shape[-1] else xp.concat([rotated, wide[..., width:]], axis=-1), x.dtype)
 
     def rope_backward(self, grad: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-        """The gradient of x: the opposite turn."""
+        """The gradient of x: the opposite rotation."""
         return self.rope(grad, cos, -sin, interleaved)
 
     # Activations: `kind` is "silu", "gelu", "gelu_tanh", "relu", "sigmoid" or "tanh"
@@ -173,5 +173,5 @@ class Backend(DeltaRuleKernels):
     def attention_relevance(
         self, relevance: Array, call: AttentionCall, out: Array, saved: Any, epsilon: float, want_bias: bool
     ) -> AttentionSignals:
-        """Exact AttnLRP: Eq. 15 on both products, Eq. 13 on the softmax, the epsilon rule on the bias."""
+        """Exact AttnLRP: Eq. 15 on both matmuls, Eq. 13 on the softmax, the epsilon rule on the bias."""
         return DenseAttention(self, call).relevance(relevance, out, epsilon, want_bias)

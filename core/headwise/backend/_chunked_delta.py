@@ -182,7 +182,7 @@ class _Span:
             self.read_decay, self.read_from_start = self.decay * masks.below, self.from_start
         else:
             self.read_decay, self.read_from_start = self._earlier(self.decay, 0.0), self._earlier(self.from_start, 1.0)
-        keys = backend.copy(self.k).mT  # a product of an array with itself takes a slower route in NumPy
+        keys = backend.copy(self.k).mT  # a matmul of an array with itself takes a slower route in NumPy
         self.scores, self.overlaps = self.q @ keys, self.k @ keys
         self.scores *= self.decay
         self.overlaps *= self.read_decay

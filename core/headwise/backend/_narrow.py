@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 class NarrowWeight(NDArrayOperatorsMixin):
     """Stands for a float32 matrix on the host. Only a backend that names `stored_dtype` in `narrow_dtypes` gets one.
 
-    To anything but that backend's products it behaves as a read-only NumPy array, and is widened for each use.
+    To anything but that backend's matmuls it behaves as a read-only NumPy array, and is widened for each use.
 
     Attributes:
         bits: C-contiguous uint16, which may be a mapped file.

@@ -57,14 +57,14 @@ class TiledAttention(InPlaceBackend):
         self, relevance: Array, call: AttentionCall, out: Array, saved: Any, epsilon: float, want_bias: bool
     ) -> AttentionSignals:
         signal = relevance / self.stabilize(2 * self.widen(out), epsilon)
-        r_q, r_k, r_v, d_bias = signals = self._reverse(signal, call, out, want_bias, epsilon)
+        r_q, r_k, r_v, d_bias, d_sinks, d_relative = signals = self._reverse(signal, call, out, want_bias, epsilon)
         r_q *= call.q
         r_k *= call.k
         r_v *= call.v
         return signals._replace(
             bias=times_operand(self, d_bias, call.bias),
-            sinks=times_operand(self, signals.sinks, call.sinks),
-            relative_bias=times_operand(self, signals.relative_bias, call.relative_bias),
+            sinks=times_operand(self, d_sinks, call.sinks),
+            relative_bias=times_operand(self, d_relative, call.relative_bias),
         )
 
     def _decoding_step(self, call: AttentionCall) -> Array:
@@ -108,7 +108,7 @@ class TiledAttention(InPlaceBackend):
                 if d_relative is not None:
                     columns, sums = relative_sums(self, job.call, tile.by_head(d_scores), tile.rows, tile.keys)
                     d_relative[job.heads, columns] += sums
-                for factor in tile.product_factors:
+                for factor in tile.matmul_factors:
                     d_scores *= factor
                 d_q[job.samples, job.heads, tile.row_slice] = tile.by_head(d_scores @ tile.k) * call.scale
                 d_k[job.stripe][keys] += d_scores.mT @ tile.q
@@ -189,9 +189,9 @@ class _Job:
 class _Tile:
     """The softmax of one tile. Query heads that share keys are stacked as rows: arrays are (N, Hkv, group * rows, *).
 
-    `weights` are left unnormalised: dividing the narrow arrays on either side by `total` is cheaper. So is `sunk`,
+    `weights` are left unnormalised: dividing the thin arrays on either side by `total` is cheaper. So is `sunk`,
     the weight of the sinks. For a `reverse` pass, the scores' signal takes `sum_factor` to reach the terms of the
-    biased score, and then `product_factors` to reach q and k.
+    biased score, and then `matmul_factors` to reach q and k.
     """
 
     def __init__(
@@ -209,17 +209,17 @@ class _Tile:
         self.row_slice, self.key_slice = slice(rows.start, rows.stop), slice(keys.start, keys.stop)
         self.q, self.k, self.v = self.rows_of(call.q) * call.scale, k[:, :, self.key_slice], v[:, :, self.key_slice]
         scores = self.q @ self.k.mT
-        # A product may follow its operands' memory order, and masks are written through reshaped views.
+        # A matmul may follow its operands' memory order, and masks are written through reshaped views.
         scores = xp.reshape(xp.reshape(scores, (-1,)), scores.shape)
-        self.product_factors, self.sum_factor = [], None
+        self.matmul_factors, self.sum_factor = [], None
         if epsilon is not None:  # s / (2s + eps sign(s)), for the raw score s
-            self.product_factors.append(self._damping(scores, epsilon * abs(call.scale) / 2))
-            self.product_factors[0] *= 0.5
+            self.matmul_factors.append(self._damping(scores, epsilon * abs(call.scale) / 2))
+            self.matmul_factors[0] *= 0.5
         if call.softcap is not None:
             scores /= call.softcap
             tanh = xp.tanh(scores)
             if reverse:
-                self.product_factors.append(cap_factor(backend, scores, tanh, call.modified or epsilon is not None))
+                self.matmul_factors.append(cap_factor(backend, scores, tanh, call.modified or epsilon is not None))
             scores[...] = tanh
             scores *= call.softcap
         by_head = self.by_head(scores)

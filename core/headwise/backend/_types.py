@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from headwise.backend._dropout import Dropout
 
@@ -165,39 +165,15 @@ class AttentionCall:
         )
 
 
-class _Signals(NamedTuple):
+class AttentionSignals(NamedTuple):
+    """Gradients or relevance, each in the shape of its operand. The two biases' are None unless they were asked for."""
+
     q: Array
     k: Array
     v: Array
     bias: Array | None = None
-
-
-class AttentionSignals(_Signals):
-    """Gradients or relevance, each in the shape of its operand. The two biases' are None unless they were asked for.
-
-    It unpacks as q, k, v and bias, which backends rely on. `sinks` and `relative_bias` are given and read by name.
-    """
-
     sinks: Array | None = None
     relative_bias: Array | None = None
 
-    def __new__(
-        cls,
-        q: Array,
-        k: Array,
-        v: Array,
-        bias: Array | None = None,
-        *,
-        sinks: Array | None = None,
-        relative_bias: Array | None = None,
-    ) -> Self:
-        signals = super().__new__(cls, q, k, v, bias)
-        signals.sinks, signals.relative_bias = sinks, relative_bias
-        return signals
-
-    def _replace(self, **changes: Any) -> Self:
-        return type(self)(**(self._asdict() | vars(self) | changes))
-
-    def cast(self, backend: ArrayLibrary, dtype: Any) -> Self:
-        every = self._asdict() | vars(self)
-        return self._replace(**{name: backend.cast(x, dtype) for name, x in every.items() if x is not None})
+    def cast(self, backend: ArrayLibrary, dtype: Any) -> AttentionSignals:
+        return AttentionSignals._make(None if signal is None else backend.cast(signal, dtype) for signal in self)

@@ -1,1 +1,1 @@
-"""Float32 loops in Numba's dialect. Only the compiler's own process imports them: see `headwise_numpy._loops`."""
+"""Float32 kernels in Numba's dialect. Only the compiler's own process imports them: see `headwise_numpy._loader`."""

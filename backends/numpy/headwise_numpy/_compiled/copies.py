@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from headwise.backend import Array
-from headwise_numpy._compiled.vectors import LANES, address, array, compiled, intrinsic, load, store
+from headwise_numpy._compiled.vectors import LANES, address, array, compiled, full, intrinsic, load, store
 
 _SIDE = 4
 _ROW, _ORDER = ir.VectorType(ir.FloatType(), _SIDE), ir.VectorType(ir.IntType(32), _SIDE)
@@ -22,6 +22,27 @@ def scale(source: Array, factor: float, target: Array) -> None:
             store(target, i, at, load(source, i, at) * factor)
         for j in range(whole, width):
             target[i, j] = source[i, j] * factor
+
+
+@compiled(array(2, "C", written=True))
+def clear(rows: Array) -> None:
+    """Zero a scratch array."""
+    for i in range(len(rows)):
+        for at in range(0, rows.shape[1], LANES):
+            store(rows, i, at, full(0))
+
+
+@compiled(array(2, "C", written=True), array(2, written=True), types.boolean)
+def move(source: Array, target: Array, add: bool) -> None:
+    """Set `target` to the top left of a scratch array, or add that to it; and then zero the scratch array."""
+    width = target.shape[1]
+    whole = width - width % LANES if target.strides[1] == 4 else 0
+    for i in range(len(target)):
+        for at in range(0, whole, LANES):
+            store(target, i, at, load(source, i, at) + load(target, i, at) if add else load(source, i, at))
+        for j in range(whole, width):
+            target[i, j] = source[i, j] + target[i, j] if add else source[i, j]
+    clear(source)
 
 
 @intrinsic

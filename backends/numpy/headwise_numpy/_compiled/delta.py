@@ -11,7 +11,8 @@ from numba import types
 
 from headwise.backend import Array
 from headwise_numpy._compiled import copies
-from headwise_numpy._compiled.product import product
+from headwise_numpy._compiled.small_matmul import matmul
+from headwise_numpy._compiled.team import pieces
 from headwise_numpy._compiled.vectors import (
     LANES,
     absolute,
@@ -19,6 +20,7 @@ from headwise_numpy._compiled.vectors import (
     compiled,
     full,
     helper,
+    kernel,
     load,
     maker,
     multiply_add,
@@ -34,6 +36,8 @@ _NEGLIGIBLE = float(np.finfo(np.float32).smallest_normal) ** 0.4  # as in the sh
 _IN, _OUT, _STATE = array(2), array(2, written=True), array(2, "C", written=True)
 # q, k, v, alpha, beta, the scale, and decay_first
 _OPERANDS = (_IN, _IN, _IN, array(1), array(1), types.float32, types.boolean)
+_EVERY_HEAD = (*[array(4)] * 3, array(3), array(3), types.float32, types.boolean)
+_STATES, _HEADS_OUT = array(4, "C", written=True), array(4, written=True)
 
 
 class _Chunk(NamedTuple):
@@ -82,9 +86,8 @@ def _add_times(a: Array, b: Array, out: Array) -> None:
 @compiled(_IN, _STATE)
 def _gather(tokens: Array, lanes: Array) -> None:
     """Zeros fill a short last chunk: they leave the state alone."""
-    for i in range(len(lanes) if len(tokens) < _CHUNK else 0):
-        for at in range(0, _CHUNK, LANES):
-            store(lanes, i, at, full(0))
+    if len(tokens) < _CHUNK:
+        copies.clear(lanes)
     copies.transpose(tokens, lanes)
 
 
@@ -120,21 +123,21 @@ def _solve(c: _Chunk, k: Array, v: Array, alpha: Array, beta: Array, decay_first
     _gather(v[at : at + _CHUNK], c.v)
     copies.transpose(c.k, c.k_rows)
     _set_decays(c, alpha[at : at + _CHUNK], beta[at : at + _CHUNK], decay_first)
-    product(c.k_rows[:, : len(c.k)], c.k, c.overlaps, False)
+    matmul(c.k_rows[:, : len(c.k)], c.k, c.overlaps, False)
     _times(c.overlaps, c.read_decay[1:], 1, c.overlaps)
     _invert(c)
-    product(state[:, : len(c.k)], c.k, c.spare, False)
+    matmul(state[:, : len(c.k)], c.k, c.spare, False)
     _times(c.spare, c.read_decay[:1], -1, c.spare)
     _times(c.spare, c.beta, 1, c.spare)
     _add_times(c.v, c.beta, c.spare)
-    product(c.spare, c.inverse, c.u, False)
+    matmul(c.spare, c.inverse, c.u, False)
 
 
 @helper
-def _ask(c: _Chunk, q: Array, scale: float) -> None:
+def _score(c: _Chunk, q: Array, scale: float) -> None:
     _gather(q, c.q)
     copies.scale(c.q, scale, c.q)
-    product(c.k_rows[:, : len(c.k)], c.q, c.scores, False)
+    matmul(c.k_rows[:, : len(c.k)], c.q, c.scores, False)
     _times(c.scores, c.decay[1:], 1, c.scores)
 
 
@@ -142,11 +145,11 @@ def _ask(c: _Chunk, q: Array, scale: float) -> None:
 def _advance(c: _Chunk, before: Array, after: Array) -> None:
     copies.scale(before, c.decay[0, _CHUNK - 1], after)
     _times(c.u, c.to_end, 1, c.spare)
-    product(c.spare, c.k_rows, after, True)
+    matmul(c.spare, c.k_rows, after, True)
 
 
 @compiled(*_OPERANDS, _STATE, array(3, written=True), _OUT)
-def forward(
+def _forward_head(
     q: Array,
     k: Array,
     v: Array,
@@ -164,10 +167,10 @@ def forward(
         if len(starts) and at % SPAN == 0:
             copies.scale(state[:, : k.shape[1]], 1, starts[at // SPAN])
         _solve(c, k, v, alpha, beta, decay_first, state, at)
-        _ask(c, q[at : at + _CHUNK], scale)
+        _score(c, q[at : at + _CHUNK], scale)
         _times(c.q, c.decay[:1], 1, c.q)
-        product(state[:, : len(c.k)], c.q, c.spare, False)
-        product(c.u, c.scores, c.spare, True)
+        matmul(state[:, : len(c.k)], c.q, c.spare, False)
+        matmul(c.u, c.scores, c.spare, True)
         copies.transpose(c.spare[:, : len(k) - at], out[at:])
         _advance(c, state, state)
 
@@ -193,7 +196,7 @@ def _inner(a: Array, b: Array) -> float:
 
 
 @compiled(*_OPERANDS, array(3), _IN, types.boolean, _STATE, _OUT, _OUT, _OUT, _OUT)
-def reverse(
+def _backward_head(
     q: Array,
     k: Array,
     v: Array,
@@ -215,7 +218,7 @@ def reverse(
     c, states = _new_chunk(key_width, width), np.zeros((SPAN // _CHUNK, width, d_state.shape[1]), np.float32)
     d_out, d_update, d_values = scratch(width, _CHUNK), scratch(width, _CHUNK), scratch(width, _CHUNK)
     d_queries, d_keys, read = scratch(key_width, _CHUNK), scratch(key_width, _CHUNK), scratch(key_width, _CHUNK)
-    d_scores, d_overlaps, turned = scratch(_CHUNK, _CHUNK), scratch(_CHUNK, _CHUNK), scratch(_CHUNK, _CHUNK)
+    d_scores, d_overlaps, transposed = scratch(_CHUNK, _CHUNK), scratch(_CHUNK, _CHUNK), scratch(_CHUNK, _CHUNK)
     q_rows = scratch(_CHUNK, key_width)
     for at in range((len(k) - 1) // _CHUNK * _CHUNK, -1, -_CHUNK):
         index, count = at % SPAN // _CHUNK, min(_CHUNK, len(k) - at)
@@ -226,30 +229,30 @@ def reverse(
                 _advance(c, states[i], states[i + 1])
         state = states[index]
         _solve(c, k, v, alpha, beta, decay_first, state, at)
-        _ask(c, q[at : at + _CHUNK], scale)
+        _score(c, q[at : at + _CHUNK], scale)
         _gather(grad[at : at + _CHUNK], d_out)
         before, d_after = state[:, :key_width], d_state[:, :key_width]
 
-        product(d_after, c.k, c.spare, False)
+        matmul(d_after, c.k, c.spare, False)
         _times(c.spare, c.to_end, 1, c.spare)
-        copies.transpose(c.scores, turned)
-        product(d_out, turned, c.spare, True)
-        copies.transpose(c.inverse, turned)
-        product(c.spare, turned, d_update, False)
+        copies.transpose(c.scores, transposed)
+        matmul(d_out, transposed, c.spare, True)
+        copies.transpose(c.inverse, transposed)
+        matmul(c.spare, transposed, d_update, False)
         _times(d_update, c.beta, 1, d_values)
         copies.transpose(d_values[:, :count], d_v[at:])
 
         written = c.v if hold_gates else c.u
         if hold_gates:
             _times(c.v, c.beta, 1, written)
-        product(before.T, d_out, d_queries, False)
+        matmul(before.T, d_out, d_queries, False)
         _times(d_queries, c.decay[:1], 1, d_queries)
-        product(d_after.T, written, d_keys, False)
+        matmul(d_after.T, written, d_keys, False)
         _times(d_keys, c.to_end, 1, d_keys)
-        product(c.u.T, d_out, d_scores, False)
-        product(written.T, d_update, d_overlaps, False)
+        matmul(c.u.T, d_out, d_scores, False)
+        matmul(written.T, d_update, d_overlaps, False)
         if not hold_gates:
-            product(before.T, d_update, read, False)
+            matmul(before.T, d_update, read, False)
             _times(read, c.read_decay[:1], -1, read)
             outputs, erased = scratch(1 + _CHUNK, _CHUNK), scratch(1 + _CHUNK, _CHUNK)
             ends, d_beta = scratch(1, _CHUNK), scratch(1, _CHUNK)
@@ -269,26 +272,72 @@ def reverse(
             _add_times(read, c.beta, d_keys)
 
         _times(d_scores, c.decay[1:], 1, d_scores)
-        product(c.k, d_scores, d_queries, True)
+        matmul(c.k, d_scores, d_queries, True)
         copies.scale(d_queries, scale, d_queries)
         copies.transpose(d_queries[:, :count], d_q[at:])
         if hold_gates:
-            product(written.T, d_out, d_scores, False)
+            matmul(written.T, d_out, d_scores, False)
             _times(d_scores, c.decay[1:], 1, d_scores)
-        copies.transpose(d_scores, turned)
-        product(c.q, turned, d_keys, True)
+        copies.transpose(d_scores, transposed)
+        matmul(c.q, transposed, d_keys, True)
         _times(d_overlaps, c.read_decay[1:], -1, d_overlaps)
         _times(d_overlaps, c.beta, 1, d_overlaps)
-        copies.transpose(d_overlaps, turned)
+        copies.transpose(d_overlaps, transposed)
         for s in range(0 if hold_gates else _CHUNK):  # each k of an overlap gets its share
             for t in range(s + 1, _CHUNK):
-                turned[s, t] = d_overlaps[s, t]
-        product(c.k, turned, d_keys, True)
+                transposed[s, t] = d_overlaps[s, t]
+        matmul(c.k, transposed, d_keys, True)
         copies.transpose(d_keys[:, :count], d_k[at:])
 
         copies.scale(d_state, c.decay[0, _CHUNK - 1], d_state)
         _times(d_out, c.decay[:1], 1, d_out)
         copies.transpose(c.q, q_rows)
-        product(d_out, q_rows, d_state, True)
+        matmul(d_out, q_rows, d_state, True)
         _times(d_values, c.read_decay[:1], -1, d_values)
-        product(d_values, c.k_rows, d_state, True)
+        matmul(d_values, c.k_rows, d_state, True)
+
+
+@kernel(*_EVERY_HEAD, _STATES, array(5, written=True), _HEADS_OUT)
+def forward(
+    team: int,
+    q: Array,
+    k: Array,
+    v: Array,
+    alpha: Array,
+    beta: Array,
+    scale: float,
+    decay_first: bool,
+    state: Array,
+    starts: Array,
+    out: Array,
+) -> None:
+    """`_forward_head` for every sample and head, which are the first two axes of each array."""
+    for piece in pieces(team, len(q) * q.shape[1], 1):
+        i = divmod(piece, q.shape[1])
+        _forward_head(q[i], k[i], v[i], alpha[i], beta[i], scale, decay_first, state[i], starts[i], out[i])
+
+
+@kernel(*_EVERY_HEAD, array(5), array(4), types.boolean, _STATES, *[_HEADS_OUT] * 4)
+def backward(
+    team: int,
+    q: Array,
+    k: Array,
+    v: Array,
+    alpha: Array,
+    beta: Array,
+    scale: float,
+    decay_first: bool,
+    starts: Array,
+    grad: Array,
+    hold_gates: bool,
+    d_state: Array,
+    d_q: Array,
+    d_k: Array,
+    d_v: Array,
+    d_gates: Array,
+) -> None:
+    """`_backward_head` likewise."""
+    for piece in pieces(team, len(q) * q.shape[1], 1):
+        i = divmod(piece, q.shape[1])
+        operands = (q[i], k[i], v[i], alpha[i], beta[i], scale, decay_first, starts[i], grad[i], hold_gates)
+        _backward_head(*operands, d_state[i], d_q[i], d_k[i], d_v[i], d_gates[i])

@@ -51,7 +51,7 @@ def damping(x: Any, epsilon: float) -> Any:
 
 @compiled(_BLOCK, _BLOCK, types.intp, types.float32, types.intp, types.float32)
 def cap(scores: Array, factors: Array, count: int, limit: float, back: int, epsilon: float) -> None:
-    """Cap `count` rows at `limit`, unless that is 0. Set `factors` to what their signal takes to reach the product.
+    """Cap `count` rows at `limit`, unless that is 0. Set `factors` to what their signal takes to reach `q k^T`.
 
     With `epsilon`, that includes the exact rule's `s / (2s + eps sign(s))`.
     """

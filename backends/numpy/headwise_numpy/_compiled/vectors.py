@@ -14,13 +14,13 @@ from numba import extending, types
 from numba.core import cgutils
 
 from headwise.backend import Array
-from headwise_numpy._loops import MOST_LANES
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+KERNELS: list[Any] = []
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 # Two registers wide: six such sums fill the 16 registers of AVX2 and hide the latency of its multiply-add.
-LANES = MOST_LANES if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 
@@ -38,13 +38,26 @@ class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
 
 
 def array(axes: int, layout: str = "A", dtype: str = "float32", *, written: bool = False) -> Any:
-    """The type of an argument. Layout "A" admits any strides, and "C" a contiguous array."""
+    """The type of an argument. Layout "A" admits any strides, and "C" a contiguous array.
+
+    For a kernel, the leading axes of a contiguous array are merged as needed, and "uint8" admits any dtype.
+    """
     return types.Array(getattr(types, dtype), axes, layout, readonly=not written)
 
 
-def compiled(*arguments: Any, **options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Compile a function for these argument types now. It returns nothing. If it is public, `loops` offers it."""
-    return cast(Any, numba.njit(types.void(*arguments), **_OPTIONS, **options))  # type: ignore[no-any-return]
+def compiled(*arguments: Any, returns: Any = types.void, **options: Any) -> Callable[[_F], _F]:
+    """Compile a function for these argument types now."""
+    return cast(Any, numba.njit(returns(*arguments), **_OPTIONS, **options))  # type: ignore[no-any-return]
+
+
+def kernel(*arguments: Any, **options: Any) -> Callable[[_F], _F]:
+    """A function that Python can call. Threads share it, and its first argument, before these, is their `team`."""
+
+    def decorate(function: _F) -> _F:
+        KERNELS.append(dispatcher := compiled(types.int64, *arguments, **options)(function))
+        return dispatcher
+
+    return decorate
 
 
 def helper(function: _F) -> _F:
@@ -59,7 +72,7 @@ def maker(function: _F) -> _F:
 
 @maker
 def scratch(rows: int, width: int) -> Array:
-    """Zeros with `width` rounded up to whole vectors. Every array that a loop makes starts on a cache line."""
+    """Zeros with `width` rounded up to whole vectors. Every array that a kernel makes starts on a cache line."""
     return np.zeros((rows, width + -width % LANES), np.float32)
 
 

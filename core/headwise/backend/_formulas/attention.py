@@ -79,7 +79,7 @@ class DenseAttention:
     def relevance(self, relevance: Array, out: Array, epsilon: float, want_bias: bool) -> AttentionSignals:
         """Dropout and the soft cap hand relevance on as it is."""
         backend, call = self.backend, self.call
-        r_weights, r_v = self._product_rule(self._seeing_rows(relevance), self.kept, self.v, out, epsilon)
+        r_weights, r_v = self._matmul_rule(self._seeing_rows(relevance), self.kept, self.v, out, epsilon)
         r_scores = softmax_relevance(backend, r_weights, self.scores, self.weights)
         d_bias = d_relative = None
         if call.bias is not None or call.relative_bias is not None:  # the epsilon rule on their sum with the score
@@ -87,7 +87,7 @@ class DenseAttention:
             r_scores = self.capped * share
             if want_bias:
                 d_bias, d_relative = self._by_bias(share)
-        r_q, r_k = self._product_rule(r_scores, self.q, self.k.mT, self.raw, epsilon)
+        r_q, r_k = self._matmul_rule(r_scores, self.q, self.k.mT, self.raw, epsilon)
         return AttentionSignals(
             r_q,
             self._per_kv_head(r_k.mT),
@@ -113,7 +113,7 @@ class DenseAttention:
         xp = self.backend.xp
         return -xp.sum(self.sunk * xp.sum(weighted, axis=-1, keepdims=True), axis=(0, 2, 3))
 
-    def _product_rule(self, relevance: Array, a: Array, b: Array, out: Array, epsilon: float) -> tuple[Array, Array]:
+    def _matmul_rule(self, relevance: Array, a: Array, b: Array, out: Array, epsilon: float) -> tuple[Array, Array]:
         """Eq. 15 for `out = a b`."""
         signal = relevance / self.backend.stabilize(2 * self.backend.widen(out), epsilon)
         return a * (signal @ b.mT), b * (a.mT @ signal)

@@ -1,9 +1,4 @@
 import gc
-import os
-import platform
-import subprocess
-import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,45 +7,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import headwise as hw
-import headwise_conformance
-from headwise.backend import AttentionCall, DeltaRuleCall, Visibility
+from headwise.backend import AttentionCall, DeltaRuleCall, NarrowWeight, Visibility
 from headwise_numpy import _buffers
-from headwise_numpy._backend import NumpyBackend
+from headwise_numpy._loader import LOADER
 from support import relative_error
 
-
-class AlwaysCompiled(NumpyBackend):
-    """Small calls take the loops that are meant for large ones."""
-
-    dtypes = ("float32",)
-    _least_fused_scores = _least_fused_queries = _least_compiled_gate = _least_compiled_tokens = 0
-    _least_compiled_weights = _least_fused_updates = _least_fused_tokens = 0
-
-
-COMPILED, REFERENCE = AlwaysCompiled(), hw.get_backend("reference")
-
-
-def python(code, **environment):
-    result = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
-
-
-def test_conformance_holds_at_every_size():
-    written = headwise_conformance.cases(exclude=["sizes/kernel", "sizes/layer", "calls/"])
-    report = headwise_conformance.run(
-        COMPILED, [case.name for case in written + headwise_conformance.cases(quick=True)]
-    )
-    assert report.failures == []
-    assert report.counts["passed"] > 1000
-
-
-@pytest.mark.large
-def test_every_row_of_the_tables_passes():
-    assert headwise_conformance.run(COMPILED, ["sizes/kernel", "sizes/layer", "calls/"]).failures == []
+COMPILED, REFERENCE = hw.get_backend("numpy"), hw.get_backend("reference")
 
 
 @settings(deadline=None, derandomize=True, max_examples=80)
@@ -59,12 +23,12 @@ def test_every_row_of_the_tables_passes():
     causal=st.booleans(),
     window=st.none() | st.integers(1, 200),
     padded=st.booleans(),
-    threads=st.integers(1, 3),
+    threads=st.integers(1, 5),
     ahead=st.none() | st.integers(0, 200),
     softcap=st.sampled_from([None, 0.1, 2.0, 50.0]),
     terms=st.sets(st.sampled_from(["bias", "sinks", "relative_bias"])).map(sorted),
 )
-def test_attention_equals_the_formula(sizes, causal, window, padded, threads, ahead, softcap, terms):
+def test_attention_equals_the_formula(sizes, causal, window, padded, threads, ahead, softcap, terms, eight_cores):
     batch, kv_heads, group, queries, keys, width, value_width = sizes
     rng = np.random.default_rng(sizes)
     shapes = [(kv_heads * group, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width)]
@@ -90,10 +54,10 @@ def test_attention_equals_the_formula(sizes, causal, window, padded, threads, ah
         return [
             out,
             backend.attention_value_backward(grad.astype(dtype), *given),
-            *(x for each in signals for x in (*each, each.sinks) if x is not None),
+            *(x for each in signals for x in each if x is not None),
         ]
 
-    with threadpool_limits(threads):
+    with eight_cores(threads):
         for found, expected in zip(passes(COMPILED, np.float32), passes(REFERENCE, np.float64), strict=True):
             assert np.abs(found - expected).max() < 2e-5 * max(np.abs(expected).max(), 1)
 
@@ -126,31 +90,40 @@ def test_the_delta_rule_equals_the_token_loop(sizes, decay_first):
     assert not found[5][operands[3] == -np.inf].any()
 
 
-def test_a_delta_rule_of_real_size_is_compiled_and_equals_the_chunks(rng):
-    backend, operands = hw.get_backend("numpy"), delta_operands(rng, 1, 3, 2000, 128, 128)
-    assert backend._fuses_delta(DeltaRuleCall(*operands))
+def test_a_delta_rule_of_real_size_equals_the_chunks(rng):
+    backend, operands = COMPILED, delta_operands(rng, 1, 3, 2000, 128, 128)
     grads = [rng.standard_normal(operands[i].shape, np.float32) for i in (2, 5)]
     found, expected = (delta_passes(backend, dtype, operands, grads) for dtype in (np.float32, np.float64))
     for ours, chunked in zip(found, expected, strict=True):
         assert relative_error(ours, chunked) < 1e-5
 
 
-@settings(deadline=None, derandomize=True, max_examples=60)
+@settings(deadline=None, derandomize=True, max_examples=100)
 @given(
-    sizes=st.tuples(st.integers(1, 200), st.integers(2, 1700), st.integers(2, 500)),
-    layout=st.sampled_from(["rows", "columns", "part"]),
+    sizes=st.tuples(st.integers(1, 30) | st.integers(1, 700), st.integers(1, 1700), st.integers(1, 500)),
+    layout=st.sampled_from(["rows", "columns", "part", "stepped", "bfloat16", "float16"]),
+    transposed=st.booleans(),
 )
-def test_a_product_is_right_and_does_not_depend_on_who_helps(sizes, layout):
+def test_a_matmul_is_right_and_does_not_depend_on_who_helps(sizes, layout, transposed, eight_cores):
     rng, (rows, depth, width) = np.random.default_rng(sizes), sizes
-    x, matrix = (rng.standard_normal(shape, np.float32) for shape in ((rows, depth + 1), (depth, width + 3)))
-    x, matrix = x[:, 1:], matrix[:, 3:]
-    matrix = {"rows": np.ascontiguousarray, "columns": np.asfortranarray, "part": np.asarray}[layout](matrix)
-    assert COMPILED._compiles_product(x, matrix)
-    with threadpool_limits(1):
-        alone = COMPILED.linear_backward(x, matrix)
-    assert relative_error(alone, x.astype(float) @ matrix) < 1e-5
-    with threadpool_limits(3), ThreadPoolExecutor(3) as callers:
-        for found in callers.map(lambda _: COMPILED.linear(x, matrix.T, None), range(6)):
+    x, bias = rng.standard_normal((rows, depth + 1), np.float32)[:, 1:], rng.standard_normal(width, np.float32)
+    height, length = (width, depth) if transposed else (depth, width)
+    weight = rng.standard_normal((height, 2 * length), np.float32)
+    weight = weight[:, ::2] if layout == "stepped" else weight[:, length:]
+    if layout.endswith("16"):
+        bits = torch.tensor(weight).to(getattr(torch, layout)).view(torch.uint16).numpy()
+        weight = NarrowWeight(np.ascontiguousarray(bits), layout)
+    weight = {"rows": np.ascontiguousarray, "columns": np.asfortranarray}.get(layout, lambda same: same)(weight)
+
+    def multiply(_=None):
+        return COMPILED.linear(x, weight, bias) if transposed else COMPILED.linear_backward(x, weight)
+
+    with eight_cores(1):
+        alone = multiply()
+    exact = np.asarray(weight).astype(float)
+    assert np.abs(alone - (x @ exact.T + bias if transposed else x @ exact)).max() < 5e-6 * depth**0.5
+    with eight_cores(2 + rows % 7), ThreadPoolExecutor(2) as callers:
+        for found in callers.map(multiply, range(4)):
             np.testing.assert_array_equal(found, alone)
 
 
@@ -173,87 +146,6 @@ def test_gelu_is_accurate_over_the_whole_range(kind):
     np.testing.assert_array_equal(COMPILED.activation(extremes, kind), np.where(extremes < 0, 0, extremes))
 
 
-OTHER_PROCESSOR = """
-import platform
-from llvmlite import binding
-binding.get_host_cpu_name = lambda: {name!r}
-binding.get_host_cpu_features = lambda: binding.FeatureMap(dict.fromkeys({features!r}, True))
-if {triple!r}:
-    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
-    binding.get_process_triple = lambda: {triple!r}
-"""
-
-
-def as_on(folder, name, features, triple=""):
-    """Variables under which every Python process, the compiler's included, takes itself to be on that processor."""
-    (folder / "sitecustomize.py").write_text(OTHER_PROCESSOR.format(name=name, features=features, triple=triple))
-    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path]), "NUMBA_CACHE_DIR": str(folder)}
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="its code is for x86-64")
-def test_narrow_vectors_and_the_oldest_processor_give_the_same(tmp_path):
-    code = """
-import numpy as np, headwise_conformance
-from headwise.backend import NarrowWeight
-from headwise_numpy._products import Matrix, loops, product
-from headwise_numpy._threads import Workers
-halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)[None]
-matrix = Matrix.of(NarrowWeight(halves.view(np.uint16), "float16"))
-found = product(Workers(), np.ones((1, 1), np.float32), matrix, None)
-np.testing.assert_array_equal(found, halves.astype(np.float32))
-report = headwise_conformance.run("numpy", "sizes/*float32", quick=True)
-print(loops("linear").LANES, report.failures)
-"""
-    assert python(code, **as_on(tmp_path, "x86-64", ["sse2"])) == "16 []"
-
-
-@pytest.mark.hub
-def test_a_short_prompt_imports_nothing_slow():
-    code = """
-import sys
-from headwise_models import load
-model = load("HuggingFaceTB/SmolLM2-135M", device="numpy")
-model.explain_answer("The Eiffel Tower is located in the city of", max_new_tokens=2)
-print(sys.modules.keys() & {"numba", "ml_dtypes", "scipy", "torch"})
-"""
-    assert python(code) == "set()"
-
-
-def decode(backend, weights, x):
-    with backend.decoding(100):
-        for weight in weights:
-            x = backend.linear(x, weight, None)
-    return x
-
-
-@pytest.fixture
-def weights(rng):
-    return [rng.standard_normal(shape, np.float32) / 20 for shape in ((1031, 300), (301, 1031), (300, 301))]
-
-
-def test_decoding_does_not_depend_on_who_helps(weights, rng):
-    backend, x = hw.get_backend("numpy"), rng.standard_normal((1, 300), np.float32)
-    with threadpool_limits(1):
-        alone = decode(backend, weights, x)
-    assert relative_error(alone, decode(REFERENCE, [w.astype(float) for w in weights], x.astype(float))) < 1e-5
-    with threadpool_limits(3), ThreadPoolExecutor(3) as callers:
-        before = threadpool_info()
-        for found in callers.map(lambda _: decode(backend, weights, x), range(200)):
-            np.testing.assert_array_equal(found, alone)
-        assert threadpool_info() == before
-
-
-def test_weights_that_are_gone_are_not_read_ahead(rng):
-    backend, x = hw.get_backend("numpy"), np.ones((1, 3000), np.float32)
-    with threadpool_limits(2):
-        for count in (3, 1, 2, 4):  # arrays this large go back to the system, so a stale read would crash
-            weights = [np.full((3000, 3000), 1 / 3000, np.float32) for _ in range(count)]
-            assert relative_error(decode(backend, weights, x), x) < 1e-5
-            last = weakref.ref(weights[-1])
-            del weights
-            assert last() is None
-
-
 @settings(deadline=None, derandomize=True, max_examples=60)
 @given(
     sizes=st.tuples(*[st.integers(1, most) for most in (2, 3, 3, 1100, 20, 40)]),
@@ -271,7 +163,7 @@ def test_the_kernels_of_one_token_equal_the_formulas(sizes, interleaved, stride,
         arrays[0][0, 0, 0, 0] = arrays[5][0, 0, 0] = spoilt
 
     def kernels(backend, q, k, v, cos, sin, x, up, weight):
-        with backend.decoding(100), np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore"):
             return [
                 backend.attention(AttentionCall(q, k, v, 0.3, Visibility(causal=True)), False)[0],
                 backend.rope(q, cos, sin, interleaved),
@@ -285,18 +177,39 @@ def test_the_kernels_of_one_token_equal_the_formulas(sizes, interleaved, stride,
         np.testing.assert_allclose(found, expected, 1e-5, 1e-5)
 
 
-def test_an_interrupted_step_dismisses_its_helpers(weights):
-    def interrupted():
-        yield weights[0]
-        raise KeyboardInterrupt
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(
+    sizes=st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(1, 70), st.integers(1, 40), st.integers(0, 3)),
+    kind=st.sampled_from(["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"]),
+    flag=st.booleans(),
+)
+def test_the_elementwise_kernels_equal_the_formulas(sizes, kind, flag):
+    rng, (batch, heads, length, pairs, rest) = np.random.default_rng(sizes), sizes
+    width, table = 2 * pairs + rest, (batch, 1, length, pairs) if rest % 2 else (length, pairs)
+    arrays = [*rng.standard_normal((3, batch, length, heads, width), np.float32).swapaxes(2, 3)]
+    arrays += [*rng.standard_normal((2, width), np.float32), *rng.standard_normal((2, *table), np.float32)]
 
-    backend, x = hw.get_backend("numpy"), np.ones((1, 300), np.float32)
-    with threadpool_limits(2):
-        before = threadpool_info()
-        with pytest.raises(KeyboardInterrupt):
-            decode(backend, interrupted(), x)
-        assert threadpool_info() == before
-        assert relative_error(decode(backend, weights, x), decode(REFERENCE, weights, x)) < 1e-5
+    def kernels(backend, x, up, grad, weight, bias, cos, sin):
+        y, inverse_std = backend.norm(x, weight, bias if flag else None, 1e-2, flag)
+        return [
+            *(y, inverse_std, backend.norm_modified_backward(grad, weight, inverse_std, flag)),
+            *(backend.rope(x, cos, sin, flag), backend.rope_backward(x, cos, sin, flag)),
+            *(backend.activation(x, kind), backend.activation_backward(grad, x, kind, True)),
+            *(backend.gated_activation(x, up, kind), *backend.gated_activation_backward(grad, x, up, kind, True)),
+        ]
+
+    exact = kernels(REFERENCE, *(array.astype(float) for array in arrays))
+    for found, expected in zip(kernels(COMPILED, *arrays), exact, strict=True):
+        assert found.dtype == np.float32
+        assert relative_error(found, expected) < 1e-5
+
+
+def test_a_wrong_array_never_reaches_machine_code():
+    kernels, good = LOADER.kernels(), np.zeros((2, 8), np.float32)
+    unaligned = np.zeros(65, np.uint8)[1:].view(np.float32)
+    for bad in (good.astype(float), good.astype(">f4"), good[::-1], np.broadcast_to(good, (2, 8)), unaligned, None):
+        with pytest.raises(TypeError, match="argument 5"):
+            kernels.activations.apply(COMPILED._pool.board(kernels, 0), 0, good, good, good, bad, good)
 
 
 def test_memory_is_reused_only_when_its_last_view_is_gone():

@@ -1,4 +1,4 @@
-"""The matrix product of the compiled loops. Unlike BLAS it packs nothing, so small blocks run at full speed."""
+"""The matmul inside attention and the delta rule. It packs nothing, so small blocks run at full speed."""
 
 from numba import types
 
@@ -31,7 +31,7 @@ def tile(a: Array, b: Array, out: Array, r0: int, at: int, b_row: int, b_at: int
 
 
 @compiled(array(2), array(2), array(2, "C", written=True), types.boolean)
-def product(a: Array, b: Array, out: Array, add: bool) -> None:
+def matmul(a: Array, b: Array, out: Array, add: bool) -> None:
     """Set the first rows of `out` to `a b`, or add it. The rows of `b` are contiguous, and a multiple of LANES long."""
     for row in range(0, len(a), TILE_ROWS):
         for at in range(0, b.shape[1], LANES):

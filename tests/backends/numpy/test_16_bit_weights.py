@@ -33,7 +33,7 @@ def save(folder, family="Llama", dtype=torch.bfloat16):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    save(folder := tmp_path_factory.mktemp("narrow"))
+    save(folder := tmp_path_factory.mktemp("bfloat16"))
     return folder
 
 
@@ -41,7 +41,7 @@ def widened(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def narrow(model):
+def in_16_bits(model):
     return {name for name, p in model._network.named_parameters() if isinstance(p.stored, NarrowWeight)}
 
 
@@ -51,7 +51,7 @@ def test_every_call_gives_what_float32_gives_and_widens_nothing(tmp_path, family
     save(tmp_path, family, dtype)
     peer = widened(tmp_path)
     model, wide = load(tmp_path, device="numpy"), load(tmp_path, device="reference")
-    kept = narrow(model)
+    kept = in_16_bits(model)
     assert len(kept) > 6
     logits_check(peer, [IDS])(model.logits([IDS]))
     for count in (2, 20):
@@ -62,7 +62,7 @@ def test_every_call_gives_what_float32_gives_and_widens_nothing(tmp_path, family
     for name, array in model._network.state_dict().items():
         assert (type(array), array.dtype, array.flags.writeable) == (np.ndarray, np.float32, True)
         np.testing.assert_array_equal(array, state[name])
-    assert narrow(model) == kept
+    assert in_16_bits(model) == kept
 
 
 @pytest.mark.parametrize("in_place", [True, False])
@@ -93,7 +93,7 @@ def test_edits_reach_every_step_of_a_long_generation(saved):
     )
     ours, expected = (model.generate(IDS, 20, edit=[edit], no_repeat_ngram_size=1) for model in models)
     assert ours == expected != models[0].generate(IDS, 20, no_repeat_ngram_size=1)
-    assert len(narrow(models[0])) > 6
+    assert len(in_16_bits(models[0])) > 6
 
 
 @pytest.mark.parametrize("rule", ["epsilon", "gamma", "alpha_beta"])
@@ -121,7 +121,7 @@ def test_a_backend_that_did_not_ask_for_one_never_gets_one(saved, base):
     moved._network.to(Older())
     for model in (load(saved, device=Older()), moved):
         assert model.generate(IDS, 20) == expected
-        assert not narrow(model)
+        assert not in_16_bits(model)
     assert seen == {(np.ndarray, "float32")}
 
 

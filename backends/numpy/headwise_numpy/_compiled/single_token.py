@@ -1,6 +1,6 @@
-"""The kernels of one token. Their arrays are so small that NumPy's time would go on calls, not on arithmetic.
+"""A linear layer and attention for one token, which read each weight or key once and so pack nothing.
 
-Vectors are known by their addresses, so that a table of integers can describe a whole step.
+Vectors are known by their addresses, so that a table of integers can describe a whole decoding step.
 """
 
 import math
@@ -9,20 +9,18 @@ import numpy as np
 from numba import types
 
 from headwise.backend import Array
-from headwise_numpy._compiled.vectors import LANES, array, compiled, exp, full, helper, multiply_add, total
-from headwise_numpy._compiled.weights import FLOAT32, fetch, fetch_one, prefetch, put, size_of
+from headwise_numpy._compiled.memory import FLOAT32, address_of, fetch, fetch_one, number, prefetch, put, size_of
+from headwise_numpy._compiled.team import pieces
+from headwise_numpy._compiled.vectors import LANES, array, compiled, exp, full, kernel, multiply_add, total
 
 _AHEAD = 1024  # bytes by which each stream of weights is asked for early: a processor's own guesses end with the page
+PIECE = 1 << 17  # bytes of weights that a thread takes at once
+_LOWEST = float(np.finfo(np.float32).min)
 _WORD = types.int64
 
 
-@helper
-def number(address: int, index: int) -> float:
-    return fetch_one(address + 4 * index, FLOAT32)  # type: ignore[no-any-return]
-
-
 @compiled(*[_WORD] * 8)
-def _times_vector(matrix: int, kind: int, columns: int, x: int, bias: int, out: int, first: int, stop: int) -> None:
+def times_vector(matrix: int, kind: int, columns: int, x: int, bias: int, out: int, first: int, stop: int) -> None:
     """Rows `first` to `stop - 1` of `matrix x + bias`. A `bias` of 0 stands for none."""
     size, whole, last = size_of(kind), columns - columns % LANES, stop - 1
     gap = (last - first) // 4 + 1  # four streams keep more reads in flight than one
@@ -43,25 +41,13 @@ def _times_vector(matrix: int, kind: int, columns: int, x: int, bias: int, out: 
             put(out + 4 * row, result + number(bias, row) if bias else result)
 
 
-@helper
-def turn(x: int, cos: int, sin: int, width: int, pairs: int, interleaved: int, out: int) -> None:
-    """RoPE on one head."""
-    step, gap = (2, 1) if interleaved else (1, pairs)
-    for i in range(pairs):
-        a, b, c, s = number(x, step * i), number(x, step * i + gap), number(cos, i), number(sin, i)
-        put(out + 4 * step * i, a * c - b * s)
-        put(out + 4 * (step * i + gap), a * s + b * c)
-    for j in range(2 * pairs, width):
-        put(out + 4 * j, number(x, j))
-
-
 @compiled(*[_WORD] * 6, types.float32, _WORD, array(1, "C", written=True))
-def _attend(
+def attend(
     q: int, keys: int, values: int, count: int, width: int, value_width: int, scale: float, out: int, memory: Array
 ) -> None:
     """One head's query, on `count` contiguous keys and values that it sees. `memory` has room for LANES more scores."""
-    memory[count : count + LANES], scores = -math.inf, _WORD(memory.ctypes.data)
-    peak, whole = np.float32(-math.inf), width - width % LANES
+    memory[count : count + LANES], scores = -math.inf, address_of(memory)
+    peak, whole = np.float32(_LOWEST), width - width % LANES
     for j in range(count):
         key, sums = keys + 4 * j * width, full(0)
         for d in range(0, whole, LANES):
@@ -78,6 +64,8 @@ def _attend(
         put(scores + 4 * j, weights)
         sums = sums + weights
     weight, whole = total(sums), value_width - value_width % LANES
+    if weight == 0:  # every score is -inf
+        weight = np.float32(1)
     for d in range(0, whole, LANES):
         sums = full(0)
         for j in range(count):
@@ -91,18 +79,24 @@ def _attend(
         put(out + 4 * d, rest / weight)
 
 
-@compiled(array(2, "C"), array(1, "C"), array(1, "C"), types.boolean, array(2, "C", written=True))
-def rope(x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
-    """`x` is (heads, width)."""
-    for h in range(len(x)):
-        tables = _WORD(cos.ctypes.data), _WORD(sin.ctypes.data)
-        turn(_WORD(x[h].ctypes.data), *tables, x.shape[1], len(cos), _WORD(interleaved), _WORD(out[h].ctypes.data))
+@kernel(array(1, "C"), array(2, dtype="uint8"), _WORD, array(1, "C"), array(1, "C", written=True))
+def linear(team: int, x: Array, weight: Array, kind: int, bias: Array, out: Array) -> None:
+    """`out = W x + bias`, for a contiguous W. `bias` may be empty."""
+    step, vectors = (
+        4 * max(PIECE // (4 * len(x) * size_of(kind)), 1),
+        (address_of(x), address_of(bias), address_of(out)),
+    )
+    for first in pieces(team, len(out), step):
+        times_vector(address_of(weight), kind, len(x), *vectors, first, min(first + step, len(out)))
 
 
-@compiled(array(2, "C"), array(3), array(3), types.float32, array(2, "C", written=True), array(1, "C", written=True))
-def attention(q: Array, k: Array, v: Array, scale: float, out: Array, memory: Array) -> None:
-    """`q` is (heads, width), and sees every key. Each head of `k` and `v` is contiguous."""
-    for h in range(len(q)):
-        kv = h // (len(q) // len(k))
-        operands = _WORD(q[h].ctypes.data), _WORD(k[kv].ctypes.data), _WORD(v[kv].ctypes.data)
-        _attend(*operands, k.shape[1], k.shape[2], v.shape[2], scale, _WORD(out[h].ctypes.data), memory)
+@kernel(array(4, "C"), array(4), array(4), types.float32, array(4, "C", written=True))
+def attention(team: int, q: Array, k: Array, v: Array, scale: float, out: Array) -> None:
+    """Each head has one query, which sees every key. Each head of `k` and `v` is contiguous."""
+    heads, (_, kv_heads, count, width) = q.shape[1], k.shape
+    memory = np.empty(count + LANES, np.float32)
+    for piece in pieces(team, len(q) * heads, 1):
+        n, h = divmod(piece, heads)
+        kv = h // (heads // kv_heads)
+        operands = address_of(q[n, h]), address_of(k[n, kv]), address_of(v[n, kv])
+        attend(*operands, count, width, v.shape[3], scale, address_of(out[n, h]), memory)

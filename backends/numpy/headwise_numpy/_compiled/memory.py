@@ -1,4 +1,4 @@
-"""Reads weights where they lie, in 32 or 16 bits, and widens them in registers. A matrix is known by its address."""
+"""Reads and writes by address. Weights are read where they lie, in 32 or 16 bits, and widened in registers."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from headwise_numpy._compiled.vectors import LANES, VECTOR, helper, intrinsic
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kinds of weight
+FLOAT32, BFLOAT16, FLOAT16 = range(3)  # as `headwise_numpy._linear` numbers them
 _WORD, _FLOAT = ir.IntType(32), ir.FloatType()
 _HAS_HALVES = not binding.get_process_triple().startswith("x86") or binding.get_host_cpu_features().get("f16c")
 
@@ -22,15 +22,17 @@ def pointer(builder: Any, address: Any, target: Any) -> Any:
     return builder.inttoptr(address, target.as_pointer())
 
 
-def _read(builder: Any, address: Any, element: Any, count: int) -> Any:
+def read_vector(builder: Any, address: Any, element: Any, count: int) -> Any:
     return builder.load(pointer(builder, address, ir.VectorType(element, count)), align=1)
 
 
-def _from_halves(builder: Any, address: Any, count: int) -> Any:
+def from_float16(builder: Any, halves: Any) -> Any:
+    """From a vector of 16-bit integers that hold their bits."""
+    count = halves.type.count
     words, floats = ir.VectorType(_WORD, count), ir.VectorType(_FLOAT, count)
     if _HAS_HALVES:
-        return builder.fpext(_read(builder, address, ir.HalfType(), count), floats)
-    bits = builder.zext(_read(builder, address, ir.IntType(16), count), words)
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), count)), floats)
+    bits = builder.zext(halves, words)
     size = builder.and_(bits, words([0x7FFF] * count))
     moved = builder.shl(size, words([13] * count))
     finite = builder.bitcast(builder.fmul(builder.bitcast(moved, floats), floats([2.0**112] * count)), words)
@@ -45,13 +47,13 @@ def widened(builder: Any, address: Any, kind: Any, count: int) -> Any:
     result = cgutils.alloca_once(builder, floats)
     with builder.if_else(builder.icmp_signed("==", kind, kind.type(BFLOAT16))) as (upper_half, other):
         with upper_half:
-            bits = builder.zext(_read(builder, address, ir.IntType(16), count), words)
+            bits = builder.zext(read_vector(builder, address, ir.IntType(16), count), words)
             builder.store(builder.bitcast(builder.shl(bits, words([16] * count)), floats), result)
         with other, builder.if_else(builder.icmp_signed("==", kind, kind.type(FLOAT32))) as (whole, half):
             with whole:
-                builder.store(_read(builder, address, _FLOAT, count), result)
+                builder.store(read_vector(builder, address, _FLOAT, count), result)
             with half:
-                builder.store(_from_halves(builder, address, count), result)
+                builder.store(from_float16(builder, read_vector(builder, address, ir.IntType(16), count)), result)
     return builder.load(result)
 
 
@@ -71,6 +73,25 @@ def fetch_one(_: Any, address: Any, kind: Any) -> Any:
         return builder.extract_element(widened(builder, values[0], values[1], 1), _WORD(0))
 
     return types.float32(types.int64, types.int64), generate
+
+
+@helper
+def number(address: int, index: int) -> float:
+    """An element of a float32 vector."""
+    return fetch_one(address + 4 * index, FLOAT32)  # type: ignore[no-any-return]
+
+
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    """Where an array starts, or 0 if it is empty."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        fields, zero = context.make_array(array)(context, builder, values[0]), ir.IntType(64)(0)
+        return builder.select(
+            builder.icmp_signed(">", fields.nitems, zero), builder.ptrtoint(fields.data, zero.type), zero
+        )
+
+    return types.int64(array), generate
 
 
 @intrinsic

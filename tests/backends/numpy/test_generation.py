@@ -1,4 +1,4 @@
-"""Long generations, whose steps are replayed or go through compiled one-token kernels, against transformers."""
+"""Long generations, whose steps are replayed or run module by module, against transformers."""
 
 from collections import Counter
 
@@ -10,14 +10,11 @@ import transformers
 from headwise_models import load
 from headwise_models._tasks import language_model
 from headwise_numpy._backend import NumpyBackend
-from headwise_numpy._decoding import Step
 from headwise_numpy._program import Program
 from support import float32_check
 from tiny_models import save_random
 
 STEPS, PROMPT = 48, [5, 9, 200, 31, 77, 140, 8]
-KERNELS = {"linear", "rms_norm", "rope", "silu_gate", "attention"}
-# A product is compiled from 65,536 weights on. The narrowest projections here have 2 x 64 x 528.
 SIZES = {"vocab_size": 300, "hidden_size": 528, "intermediate_size": 192, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 128}
 HEADS = SIZES | {"head_dim": 64}
@@ -30,20 +27,14 @@ LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_
 RECURRENT = HEADS | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 RECURRENT |= {"linear_num_value_heads": 6, "linear_key_head_dim": 64, "linear_value_head_dim": 32}
 FAMILIES = {
-    "GPT2": (
-        {"vocab_size": 300, "n_embd": 264, "n_head": 3, "n_layer": 2, "n_positions": 128},
-        {"linear", "attention"},
-    ),
-    "Llama": (HEADS | {"attention_bias": True, "mlp_bias": True, "rope_parameters": ROPE | LLAMA3}, KERNELS),
-    "Mistral": (HEADS | {"sliding_window": 20}, KERNELS),
-    "Qwen2": (HEADS | {"tie_word_embeddings": True, "rope_parameters": ROPE | YARN}, KERNELS),
-    "Qwen3": (HEADS | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}, KERNELS),
-    "Qwen3_5Text": (RECURRENT, KERNELS),
-    "DeepseekV2": (LATENT, KERNELS - {"attention"}),
-    "DeepseekV3": (
-        LATENT | {"rope_parameters": ROPE | YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}},
-        KERNELS - {"attention"},
-    ),
+    "GPT2": {"vocab_size": 300, "n_embd": 264, "n_head": 3, "n_layer": 2, "n_positions": 128},
+    "Llama": HEADS | {"attention_bias": True, "mlp_bias": True, "rope_parameters": ROPE | LLAMA3},
+    "Mistral": HEADS | {"sliding_window": 20},
+    "Qwen2": HEADS | {"tie_word_embeddings": True, "rope_parameters": ROPE | YARN},
+    "Qwen3": HEADS | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "Qwen3_5Text": RECURRENT,
+    "DeepseekV2": LATENT,
+    "DeepseekV3": LATENT | {"rope_parameters": ROPE | YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}},
 }
 
 
@@ -62,12 +53,10 @@ def counted(owner, name, calls):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
-    options, kernels = FAMILIES[family]
+    options = FAMILIES[family]
     config = getattr(transformers, f"{family}Config")(bos_token_id=None, eos_token_id=None, **options)
     peer = save_random(transformers.AutoModelForCausalLM.from_config, config, tmp_path, noise=0.05)
     calls, logits, on_host = Counter(), [], language_model.finite_on_host
-    for name in KERNELS:
-        monkeypatch.setattr(Step, name, counted(Step, name, calls))
     monkeypatch.setattr(Program, "__call__", counted(Program, "__call__", calls))
     monkeypatch.setattr(language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
 
@@ -87,5 +76,4 @@ def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
         assert calls["__call__"] >= STEPS - 6  # all but the prompt, the recording, and the steps at which a cache grows
         monkeypatch.setattr(NumpyBackend, "replay", lambda *_: None)
     check("numpy")
-    assert {name for name in KERNELS if calls[name] >= STEPS - 1} == kernels
-    assert calls["linear"] >= (STEPS - 1) * (1 + 6 * 2)  # the head, and at least six products in each block
+    assert not calls

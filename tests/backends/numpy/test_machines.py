@@ -1,9 +1,6 @@
-"""The NumPy backend on machines unlike this one: containers, other BLAS libraries, and disks that lose data."""
+"""The NumPy backend on machines unlike this one: containers, and other BLAS libraries."""
 
 import math
-import os
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,7 +10,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import headwise as hw
-from headwise_numpy import _blas, _cores, _loops, _threads
+from headwise_numpy import _blas, _cores, _threads
 from headwise_numpy._backend import NumpyBackend
 
 V2 = "1 0 0:1 {top} /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
@@ -50,6 +47,9 @@ def test_eight_threads_on_a_quota_of_one_core_become_one(monkeypatch):
     seen = []
 
     class Watched(NumpyBackend):
+        def __init__(self):
+            self._pool = _threads.ThreadPool()  # one that knows each BLAS that other tests have loaded
+
         def linear(self, x, weight, bias):
             seen.append((self.worker_count(), blas_threads()))
             return super().linear(x, weight, bias)
@@ -58,10 +58,8 @@ def test_eight_threads_on_a_quota_of_one_core_become_one(monkeypatch):
     with threadpool_limits(8):
         before, layer = blas_threads(), hw.Linear(2, 2, device=Watched())
         layer(np.ones(2, np.float32))
-        with layer.backend.decoding(8):
-            layer(np.ones(2, np.float32))
         assert blas_threads() == before
-    assert seen == [(1, {1})] * 2
+    assert seen == [(1, {1})]
 
 
 class PerThread(threading.local):
@@ -93,7 +91,7 @@ def workers_on(monkeypatch, library=None, accelerate=None):
     monkeypatch.setattr(_threads, "usable_cores", lambda: 2)
     for name in ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    return _threads.Workers()
+    return _threads.ThreadPool()
 
 
 def on_both_threads(workers, look):
@@ -115,47 +113,3 @@ def test_a_mac_uses_every_core_and_holds_accelerate_to_one(monkeypatch):
     assert accelerate.mode == 0
     monkeypatch.setenv("VECLIB_MAXIMUM_THREADS", "1")
     assert workers.count() == 1
-
-
-def test_a_damaged_kernel_is_compiled_again(tmp_path):
-    code = """
-import sys, numpy as np, headwise as hw
-x = np.random.default_rng(0).standard_normal((1, 512, 1024), np.float32)
-np.testing.assert_allclose(hw.RMSNorm(1024, device="numpy")(x), hw.RMSNorm(1024, device="reference")(x), 1e-5)
-assert "numba" not in sys.modules
-"""
-
-    def messages():
-        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-        return subprocess.run([sys.executable, "-c", code], env=variables, check=True, capture_output=True).stderr
-
-    assert messages().startswith(b"Compiling headwise's kernels")
-    [file] = tmp_path.rglob("*.nbc")
-    file.write_bytes(b"")
-    assert messages().startswith(b"Compiling headwise's kernels")
-    assert messages() == b""
-
-
-@pytest.mark.parametrize("damaged", [lambda b: b[:-1], lambda b: b"C" + b[1:], lambda b: bytes(4)])
-def test_a_changed_file_is_not_trusted(tmp_path, monkeypatch, damaged):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    _loops._write("a.nbc", b"code")
-    assert _loops._read("a.nbc") == b"code"
-    [file] = tmp_path.rglob("*.nbc")
-    file.write_bytes(damaged(file.read_bytes()))
-    assert _loops._read("a.nbc") is None
-
-
-def test_kernels_work_with_nowhere_to_keep_them(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
-    assert _loops._write("a.nbc", b"code") == b"code"
-    assert _loops._read("a.nbc") is None
-
-
-def test_a_wrong_array_never_reaches_machine_code():
-    gates = _loops.loops("gates")
-    good = np.zeros((2, gates.WIDTH), np.float32)
-    for bad in (good.astype(float), good[0], good[::-1], np.broadcast_to(good, good.shape), None):
-        with pytest.raises(TypeError, match="argument 3"):
-            gates.gated(gates.SILU, good, good, bad)
