@@ -215,7 +215,7 @@ def test_the_explain_command(saved):
     ("change", "cause"),
     [
         ({"layer_types": ["linear_attention"] * 2}, "layer_types must be 3 of"),
-        ({"layer_types": ["sliding_attention"] * 3}, "layer_types must be 3 of"),
+        ({"layer_types": ["sliding_attention"] * 3}, "layer_types.*not implemented"),
         ({"layer_types": ["linear_attention"] * 3}, r"layers\.1\.linear_attn\..* is missing"),
         ({"linear_num_key_heads": 4}, "must be divisible by"),
         ({"linear_conv_kernel_dim": 3}, "conv1d.weight has shape"),

@@ -285,7 +285,7 @@ BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
     [
         ("v3", {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3"}}, "quantised .*'fp8'.* bfloat16"),
         ("v3", {"scoring_func": "softmax"}, "scoring_func='softmax' is not implemented"),
-        ("v3", {"topk_method": "greedy"}, "topk_method must be one of 'noaux_tc'"),
+        ("v3", {"topk_method": "greedy"}, "topk_method.*not implemented.*noaux_tc"),
         ("v3", {"n_group": 5}, r"n_routed_experts \(12\) must be divisible by n_group \(5\)"),
         ("v3", {"topk_group": 5}, r"topk_group \(5\) must not exceed n_group"),
         ("v3", {"num_experts_per_tok": 7}, r"num_experts_per_tok \(7\) exceeds the 6 experts"),
@@ -311,5 +311,5 @@ def test_fp8_tensors_are_refused_even_if_the_config_is_silent(saved, tmp_path):
     weight = peer.model.layers[0].self_attn.kv_b_proj.weight
     weight.data = weight.data.to(torch.float8_e4m3fn)
     peer.save_pretrained(tmp_path)
-    with pytest.raises(CheckpointError, match="F8_E4M3; quantised weights are not supported"):
+    with pytest.raises(CheckpointError, match="F8_E4M3; quantised weights are not implemented"):
         load(tmp_path)

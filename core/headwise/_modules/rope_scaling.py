@@ -25,6 +25,10 @@ _OPTIONAL = {
 }
 
 
+class _NotImplemented(ConfigError, NotImplementedError):
+    """A scaling that may well be sound."""
+
+
 def yarn_gain(factor: float, mscale: float = 1.0) -> float:
     """YaRN's correction of the attention temperature (Peng et al. 2023, Eq. 22)."""
     return 1 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
@@ -46,6 +50,8 @@ class Scaling:
         kinds = [given.pop(key) for key in ("rope_type", "type") if key in given] or [None if given else "default"]
         if kinds[0] != kinds[-1]:
             raise ConfigError(f"RoPE scaling has two types: rope_type is {kinds[0]!r} and type is {kinds[1]!r}")
+        if isinstance(kinds[0], str) and kinds[0] not in _REQUIRED:
+            raise _NotImplemented(f"RoPE scaling's rope_type must be one of {', '.join(_REQUIRED)}, got {kinds[0]!r}")
         self.kind = one_of("RoPE scaling's rope_type", kinds[0], _REQUIRED)
         required = _REQUIRED[self.kind]
         if missing := [key for key in required if key not in given]:
@@ -53,7 +59,7 @@ class Scaling:
         # The original context is a plain fact about a checkpoint, whether or not its scheme reads it.
         allowed = {*required, _ORIGINAL, *_OPTIONAL.get(self.kind, ())}
         if unknown := [str(key) for key in given if key not in allowed]:
-            raise ConfigError(f"{self.kind} RoPE scaling does not implement {', '.join(unknown)}")
+            raise _NotImplemented(f"{self.kind} RoPE scaling does not implement {', '.join(unknown)}")
         self._truncate = bool(given.pop("truncate", True))
         self._by_pair = {key: _factors(key, given.pop(key)) for key in ("short_factor", "long_factor") if key in given}
         if self.kind == "longrope" and not given.keys() & {"factor", "attention_factor"}:
@@ -111,12 +117,12 @@ class Scaling:
             return plain / np.where(length > values[_ORIGINAL], by_pair["long_factor"], by_pair["short_factor"])
         slowed = np.ones_like(plain)  # how far each pair goes from its plain frequency to that over the factor
         if self.kind == "llama3":
-            turns, high = values[_ORIGINAL] * plain / math.tau, values["high_freq_factor"]
-            slowed = np.clip((high - turns) / (high - values["low_freq_factor"]), 0, 1)
+            rotations, high = values[_ORIGINAL] * plain / math.tau, values["high_freq_factor"]
+            slowed = np.clip((high - rotations) / (high - values["low_freq_factor"]), 0, 1)
         elif self.kind == "yarn":
             first, last = (
-                width / 2 * math.log(values[_ORIGINAL] / (turns * math.tau), theta)  # the pair that turns so often
-                for turns in (values.get("beta_fast", 32), values.get("beta_slow", 1))
+                width / 2 * math.log(values[_ORIGINAL] / (count * math.tau), theta)  # the pair that rotates so often
+                for count in (values.get("beta_fast", 32), values.get("beta_slow", 1))
             )
             if self._truncate:
                 first, last = math.floor(first), math.ceil(last)

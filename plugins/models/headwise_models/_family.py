@@ -10,6 +10,11 @@ from headwise_models._checkpoints.table import Table
 from headwise_models._networks.network import Network
 from headwise_models._vision.patches import Patching
 
+TASKS = (
+    *("language model", "encoder-decoder", "text classifier", "token classifier", "masked language model"),
+    *("question answerer", "sentence embedder", "image classifier"),
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -24,7 +29,7 @@ class Plan:
         unused: a pattern for the tensors that may be left over, or a function that makes it. Any other is an error.
         context_length: the most tokens that a model of text takes.
         token_types: how many it has.
-        patching: how a model of pictures cuts them up.
+        patching: how a model of images cuts them up.
         sentences: how an embedder pools. `load` sets it, from the files of sentence-transformers.
     """
 

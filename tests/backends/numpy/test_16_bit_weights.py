@@ -148,22 +148,20 @@ def test_copies_and_other_devices(saved):
 
 def test_a_file_that_is_saved_over_does_not_change_the_model(saved, tmp_path):
     shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").chmod(0o444)
     model = load(tmp_path, device="numpy")
     expected = model.logits([IDS])
+    (tmp_path / "model.safetensors").chmod(0o644)
     (tmp_path / "model.safetensors").write_bytes(b"")
     np.testing.assert_array_equal(model.logits([IDS]), expected)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-@pytest.mark.parametrize("kind", ["read-only", "the hub's"])
-def test_a_file_that_will_not_change_is_mapped_once(saved, tmp_path, kind):
+def test_a_file_of_the_hubs_cache_is_mapped_once(saved, tmp_path):
     shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
     file = tmp_path / "model.safetensors"
-    if kind == "read-only":
-        file.chmod(0o444)
-    else:
-        (tmp_path / "blobs").mkdir()
-        file.symlink_to(file.rename(tmp_path / "blobs" / ("ab" * 32)))
+    (tmp_path / "blobs").mkdir()
+    file.symlink_to(file.rename(tmp_path / "blobs" / ("ab" * 32)))
     model = load(tmp_path, device="numpy")
     assert Path("/proc/self/maps").read_text().count(str(file.resolve())) == 1
     before, written = file.read_bytes(), load(tmp_path, device="numpy")

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from headwise.checks import finite_number, one_of
-from headwise_models._errors import CheckpointError
+from headwise.checks import finite_number
+from headwise_models._checkpoints.config import implemented
+from headwise_models._errors import CheckpointError, UnsupportedModelError
 
 # How the name of the architecture ends, for each task_type.
 _TASKS = {
@@ -37,15 +38,15 @@ class AdapterSettings:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
         if (kind := values.get("peft_type")) != "LORA":
-            raise CheckpointError(f"the adapter's peft_type is {kind!r}, and only 'LORA' is implemented")
+            raise UnsupportedModelError(f"the adapter's peft_type is {kind!r}, and only 'LORA' is implemented")
         if (start := values.get("init_lora_weights", True)) not in _PLAIN_STARTS:
-            raise CheckpointError(
+            raise UnsupportedModelError(
                 f"the adapter's init_lora_weights={start!r} changes the base's own weights, which is not implemented; "
                 "have PEFT convert it to a plain LoRA, or merge it"
             )
         for key, value in values.items():
             if value and key not in _KNOWN:
-                raise CheckpointError(
+                raise UnsupportedModelError(
                     f"the adapter's option {key}={value!r:.200} is not implemented; merge it with PEFT"
                 )
 
@@ -53,9 +54,13 @@ class AdapterSettings:
     def architecture_endings(self) -> tuple[str, ...]:
         """Empty if the adapter does not say what it was trained on."""
         if (task := self.values.get("task_type")) is not None:
-            return _TASKS[one_of("the adapter's task_type", task, _TASKS)]
+            return _TASKS[implemented("the adapter's task_type", task, _TASKS)]
         named = self._mapping("auto_mapping").get("base_model_class")
         return (str(named),) if named else ()
+
+    def trains_whole(self, module: str) -> bool:
+        """Whether PEFT runs a trained copy of this module in its place."""
+        return module.endswith(tuple(map(str, self.values.get("modules_to_save") or ())))
 
     def covers_every_layer(self, module: str) -> bool:
         """Whether the modules that are like this one must be adapted in all layers."""

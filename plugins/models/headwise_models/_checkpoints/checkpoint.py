@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise_models._checkpoints.config import Config
+from headwise_models._checkpoints.digest import Digest
 from headwise_models._checkpoints.source import Source
-from headwise_models._checkpoints.tensor_file import Alias, TensorFile, Tensors, copy_floats
+from headwise_models._checkpoints.tensor_file import Alias, TensorFile, Tensors, copy_floats, open_tensors
 from headwise_models._errors import CheckpointError
 
-_INDEX = "model.safetensors.index.json"
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt", "model.pth", "model.ckpt")
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint:
-    """A model's config and tensors.
+    """A model's config and tensors. The weights are downloaded and opened when a tensor is first asked for.
 
     Attributes:
         name: what the user called it.
@@ -28,18 +28,23 @@ class Checkpoint:
     """
 
     def __init__(self, source: Source) -> None:
-        self.source, self.name = source, source.name
-        self.sources = [source]
+        self.source, self.name, self.sources = source, source.name, [source]
         self._values = source.json("config.json") or {}
         self.parsed_config = Config(self._values)
 
     @property
     def config(self) -> Mapping[str, Any]:
+        """The values of config.json."""
         return self._values
 
     @property
     def tensor_names(self) -> list[str]:
         return list(self.shards)
+
+    @cached_property
+    def digest(self) -> Digest:
+        """What tells this model from any other, even once its folder has been saved over. A model may keep it."""
+        return Digest(self.source, self.weight_files)
 
     def tensor(self, name: str) -> NDArray[Any]:
         """A float tensor, with bfloat16 widened to float32."""
@@ -49,15 +54,6 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.shard(name).shape(name)
 
-    def update_config(self, **values: Any) -> None:
-        """Change the config, before a family reads it."""
-        self._values = self._values | values
-        self.parsed_config = Config(self._values)
-
-    def add_file(self, prefix: str, file: TensorFile) -> None:
-        """Take in the tensors of one more file, with `prefix` before each name."""
-        self.shards |= {prefix + name: Alias(file, name) for name in file.names}
-
     def stored(self, name: str) -> NDArray[Any]:
         return self.shard(name).stored(name)
 
@@ -66,30 +62,36 @@ class Checkpoint:
             raise CheckpointError(f"the tensor {name} is missing")
         return self.shards[name]
 
+    def update_config(self, **values: Any) -> None:
+        """Change the config, before a family reads it."""
+        self._values = self._values | values
+        self.parsed_config = Config(self._values)
+
+    def add_file(self, prefix: str, file: TensorFile) -> None:
+        """Take in the tensors of one more file, with `prefix` before each name."""
+        self.shards |= {prefix + name: Alias(file, name) for name in file.names}
+        self.source.is_whole = False
+
     @cached_property
     def shards(self) -> dict[str, Tensors]:
         """What holds each tensor."""
         shards: dict[str, Tensors] = {}
-        for file_name in self._weight_files():
-            if (path := self.source.file(file_name)) is None:
-                raise CheckpointError(f"the file {file_name} is missing, although {_INDEX} lists it")
-            shard = TensorFile(path)
-            if repeated := shards.keys() & shard.names:
-                raise CheckpointError(f"the tensor {min(repeated)} is in {file_name} and in another file")
-            shards |= dict.fromkeys(shard.names, shard)
+        for file in self.weight_files:
+            if repeated := shards.keys() & file.names:
+                raise CheckpointError(f"the tensor {min(repeated)} is in {file.path.name} and in another file")
+            shards |= dict.fromkeys(file.names, file)
         return shards
 
-    def _weight_files(self) -> list[str]:
-        if self.source.file("model.safetensors") is not None:
-            return ["model.safetensors"]
-        if (index := self.source.json(_INDEX)) is not None:
-            listed = index.get("weight_map")
-            if not isinstance(listed, dict) or any(PurePath(str(name)).name != name for name in listed.values()):
-                raise CheckpointError(f"{_INDEX} must have a weight_map from tensors to the names of files beside it")
-            return sorted(set(listed.values()))
-        if pickle := next((name for name in _PICKLES if self.source.has_file(name)), None):
-            raise CheckpointError(
-                f"its weights are only in a pickle ({pickle}), which can run code and is never opened; "
-                "convert it to safetensors"
-            )
-        raise CheckpointError(f"it has neither model.safetensors nor {_INDEX}")
+    @cached_property
+    def weight_files(self) -> list[TensorFile]:
+        source = self.source
+        source.fetch([_WEIGHTS], quiet=source.file(_INDEX) is not None)
+        if (source.folder / _WEIGHTS).is_file() or (index := source.json(_INDEX)) is None:
+            return [open_tensors(source, _WEIGHTS)]
+        listed = index.get("weight_map")
+        if not isinstance(listed, dict) or any(PurePath(str(name)).name != name for name in listed.values()):
+            raise CheckpointError(f"{_INDEX} must have a weight_map from tensors to the names of files beside it")
+        source.fetch(names := sorted(set(listed.values())))
+        if missing := [name for name in names if not (source.folder / name).is_file()]:
+            raise CheckpointError(f"the file {missing[0]} is missing{source.cache_note}, although {_INDEX} lists it")
+        return [open_tensors(source, name) for name in names]

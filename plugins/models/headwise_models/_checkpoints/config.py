@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from headwise import RoPE
@@ -10,7 +10,7 @@ from headwise.checks import one_of, positive_number, whole_number
 from headwise_models._checkpoints.generation_settings import KEYS as GENERATION_KEYS
 from headwise_models._errors import CheckpointError, UnsupportedModelError
 
-_MOST_LAYERS, _MOST_LABELS = 1024, 1_000_000
+_MAX_LAYERS, _MAX_LABELS = 1024, 1_000_000
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_fast": "gelu_tanh",
@@ -27,18 +27,28 @@ _HARMLESS = re.compile(
     r"|task_specific_params|id2label|label2id|problem_type|finetuning_task|gradient_checkpointing|tokenizer_class"
     r"|is_llama_config|transformers\.js_config|unsloth_.*|chunk_size_feed_forward|attn_implementation|do_sample"
     r"|max_(length|new_tokens|sequence_length)|num_(beam_groups|return_sequences|labels)|early_stopping"
-    r"|(length|diversity)_penalty|torchscript|use_bfloat16|sbert_ce_.*|image_processor_type|"
-    + "|".join(GENERATION_KEYS)
+    r"|(length|diversity)_penalty|torchscript|use_bfloat16|sbert_ce_.*|image_processor_type|mtp_.*"
+    r"|init_std|initializer_factor|distributed_config|embedding_size|" + "|".join(GENERATION_KEYS)
 )
 # Keys that change the maths wherever they are used. If one is set and the family has not read it, loading stops.
 _MATHS = re.compile(
     r".*(alibi|softcap|quantiz|rope|rotary|sliding|window|expert|multiplier|scal(e|ing)|clip|norm|bias|parallel_(attn"
     r"|block|residual)|causal|bidirectional|cross_attention|encoder_decoder|pruned_heads|layer_types|chunk_size).*"
+    r"|head_dim|per_layer_config|transformers_weights|configuration_files|fusion_config|unpadded_vocab_size"
 )
+# Other programs' keys of a RoPE scaling, which transformers does not read.
+_UNREAD_SCALING_KEYS = ("attn_factor", "extrapolation_factor", "finetuned")
+
+
+def implemented(name: str, value: object, options: Collection[str]) -> str:
+    """`value`, if it is one of `options`. Another text may be a sound option that is not implemented."""
+    if isinstance(value, str) and value not in options:
+        raise UnsupportedModelError(f"{name}={value!r:.200} is not implemented; expected one of {', '.join(options)}")
+    return one_of(name, value, options)
 
 
 class Config:
-    """Typed access to a config. A key that is null counts as absent, and one with no default is required."""
+    """Typed access to a config. A key that is null counts as absent. A size or a number with no default is required."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
@@ -57,8 +67,8 @@ class Config:
         return whole_number(key, self._needed(key, default), least)
 
     def layer_count(self, key: str, default: int | None = None) -> int:
-        if (count := self.size(key, default)) > _MOST_LAYERS:
-            raise CheckpointError(f"{key} must be at most {_MOST_LAYERS}, got {count}")
+        if (count := self.size(key, default)) > _MAX_LAYERS:
+            raise CheckpointError(f"{key} must be at most {_MAX_LAYERS}, got {count}")
         return count
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -71,15 +81,23 @@ class Config:
         return bool(value)
 
     def activation(self, key: str, default: str) -> str:
-        return _ACTIVATIONS[one_of(key, self.get(key, default), _ACTIVATIONS)]
+        return _ACTIVATIONS[self.choice(key, default, _ACTIVATIONS)]
 
-    def require(self, key: str, *implemented: object) -> None:
+    def choice(self, key: str, default: str, options: Collection[str]) -> str:
+        return implemented(key, self.get(key, default), options)
+
+    def require(self, key: str, *values: object) -> None:
         """Refuse the checkpoint if `key` is set to anything else."""
         value = self.get(key)
-        if value is not None and value not in implemented:
+        if value is not None and value not in values:
             raise UnsupportedModelError(
-                f"{key}={value!r} is not implemented; expected {' or '.join(map(repr, implemented))}"
+                f"{key}={value!r} is not implemented; expected {' or '.join(map(repr, values))}"
             )
+
+    def aliases(self, **values: object) -> None:
+        """Refuse the checkpoint if one of these keys, which are transformers' other names for some, disagrees."""
+        for key, value in values.items():
+            self.require(key, value)
 
     def ignore(self, *keys: str) -> None:
         """Mark keys as having no effect on this family's outputs."""
@@ -95,16 +113,16 @@ class Config:
     def kinds(self, key: str, default: list[str], known: Sequence[str]) -> list[str]:
         """A list such as layer_types, as long as `default`."""
         kinds = self.get(key, default)
-        if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in known for kind in kinds):
+        if not isinstance(kinds, list) or len(kinds) != len(default):
             raise CheckpointError(f"{key} must be {len(default)} of {' or '.join(known)}, got {kinds!r}")
-        return kinds
+        return [implemented(key, kind, known) for kind in kinds]
 
     def labels(self) -> tuple[str, ...]:
         """A config that names no labels has "LABEL_0", "LABEL_1" and so on."""
         named, count = self.get("id2label"), self.size("num_labels", 2)
         if named is None:
-            if count > _MOST_LABELS:
-                raise CheckpointError(f"num_labels must be at most {_MOST_LABELS}, got {count}")
+            if count > _MAX_LABELS:
+                raise CheckpointError(f"num_labels must be at most {_MAX_LABELS}, got {count}")
             return tuple(f"LABEL_{index}" for index in range(count))
         if not isinstance(named, Mapping) or not named or named.keys() != set(map(str, range(len(named)))):
             raise CheckpointError('id2label must name every label from "0" up, with no gaps')
@@ -125,7 +143,7 @@ class Config:
         Args:
             context: the length that the config declares.
             theta, share: the family's defaults for rope_theta and partial_rotary_factor.
-            head_dim: give it if the family can turn only a share of each head. Without it, a share is refused.
+            head_dim: give it if the family can rotate only a share of each head. Without it, a share is refused.
             idle: keys of the scaling that change nothing for this family.
         """
         merged: dict[str, Any] = {}
@@ -140,7 +158,9 @@ class Config:
         theta = positive_number("rope_theta", merged.pop("rope_theta", theta))
         share = positive_number("partial_rotary_factor", merged.pop("partial_rotary_factor", share))
         if share != 1 and head_dim is None:
-            raise CheckpointError(f"partial_rotary_factor={share} is not implemented for {self.get('model_type')}")
+            raise UnsupportedModelError(
+                f"partial_rotary_factor={share} is not implemented for {self.get('model_type')}"
+            )
         original = self.get("original_max_position_embeddings", context)
         if merged.get("rope_type") in ("yarn", "llama3", "longrope"):
             original = merged.setdefault("original_max_position_embeddings", original)
@@ -148,9 +168,11 @@ class Config:
             merged.setdefault("factor", context / positive_number("original_max_position_embeddings", original))
         if merged.get("rope_type") == "dynamic":  # it starts at the declared length, whatever else is stated
             merged["original_max_position_embeddings"] = context
-        scaling = {key: value for key, value in merged.items() if key not in idle}
-        turned = None if head_dim is None else int(head_dim * share)
-        rope = RoPE(theta, layout=layout, rotary_dim=turned, scaling=scaling, device="reference")
+        scaling = {key: value for key, value in merged.items() if key not in (*idle, *_UNREAD_SCALING_KEYS)}
+        rotary_dim = None if head_dim is None else int(head_dim * share)
+        if rotary_dim is not None and rotary_dim % 2:
+            raise UnsupportedModelError(f"a rotation of an odd number of channels ({rotary_dim}) is not implemented")
+        rope = RoPE(theta, layout=layout, rotary_dim=rotary_dim, scaling=scaling, device="reference")
         if scaling.get("rope_type") in ("yarn", "dynamic"):  # often switched on with the old max_position_embeddings
             context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
         return rope, context
@@ -163,12 +185,21 @@ class Config:
                 "implemented; use a copy in bfloat16, float16 or float32"
             )
 
+    def _refuse_custom_code(self) -> None:
+        if "auto_map" not in self._read and (code := self.get("auto_map")):
+            raise UnsupportedModelError(
+                f"its config names code of its own (auto_map={code!r:.200}), which may compute something other than "
+                f"{self.values.get('model_type')} does, and is never run; if it computes the same, take auto_map out "
+                "of config.json, or load it with transformers' own class and give that model"
+            )
+
     def check_all_read(self) -> None:
         """For when a family has built its network, and before a tensor is touched, which may download."""
         self.refuse_quantised()  # again, since the family may have descended
+        self._refuse_custom_code()
         unread = {k: v for k, v in self.values.items() if k not in self._read and not _HARMLESS.fullmatch(k)}
         for key, value in unread.items():
-            # False is how an option is turned off, except for this one.
+            # False is how an option is rotary_dim off, except for this one.
             if _MATHS.fullmatch(key) and (value is False if key == "is_causal" else bool(value)):
                 raise UnsupportedModelError(f"the option {key}={value!r} changes the maths, and is not implemented")
         if unknown := [key for key, value in unread.items() if value and key != "is_causal"]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-import warnings
+import sys
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,18 +14,17 @@ from numpy.typing import NDArray
 from headwise import ConfigError
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.source import Source
-from headwise_models._errors import CheckpointError
-
-_KNOWN_CODE = ("torch.", "transformers.", "accelerate.", "peft.")
+from headwise_models._errors import UnsupportedModelError
 
 
 class Saved(Source):
     """The small files that objects write with `save_pretrained`, in a folder that lasts as long as this does."""
 
-    def __init__(self, name: str, *objects: Any, config: Mapping[str, Any] = {}) -> None:
+    def __init__(self, name: str, *objects: Any, files: Mapping[str, str] = {}) -> None:
         self._held = TemporaryDirectory(prefix="headwise-")
         weakref.finalize(self, self._held.cleanup)
-        Path(self._held.name, "config.json").write_text(json.dumps(dict(config)), encoding="utf-8")
+        for file, text in {"config.json": "{}", **files}.items():
+            Path(self._held.name, file).write_text(text, encoding="utf-8")
         for each in objects:
             each.save_pretrained(self._held.name)
         super().__init__(self._held.name)
@@ -41,38 +40,46 @@ class LiveTensors:
     def shape(self, name: str) -> tuple[int, ...]:
         tensor = self._state[name]
         if tensor.is_meta:
-            raise CheckpointError(f"the tensor {name} is on the meta device, so it has no values; it may be offloaded")
+            raise UnsupportedModelError(
+                f"the tensor {name} is on the meta device, so it has no values; it may be offloaded"
+            )
         if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise CheckpointError(f"the tensor {name} has dtype {tensor.dtype}; quantised weights are not supported")
+            raise UnsupportedModelError(
+                f"the tensor {name} has dtype {tensor.dtype}; quantised weights are not implemented"
+            )
         return tuple(tensor.shape)
 
     def stored(self, name: str) -> NDArray[Any]:
         self.shape(name)
         tensor = self._state[name].detach().cpu()
-        array: NDArray[Any] = (tensor.float() if tensor.element_size() == 2 else tensor).numpy()
+        torch = sys.modules["torch"]
+        array: NDArray[Any] = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
         return array
 
 
-def live_checkpoint(model: Any) -> Checkpoint:
+class LiveCheckpoint(Checkpoint):
     """With the class of `model` as its architecture. An adapter's own tensors are left out."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if not hasattr(model, "state_dict") or not hasattr(getattr(model, "config", None), "to_json_string"):
-        raise ConfigError(f"model must be a hub name, a folder or a transformers model, got a {type(model).__name__}")
-    kind = next((each for each in type(model).__mro__ if each.__module__.startswith("transformers.")), type(model))
-    _warn_of_own_code(model, kind)
-    config = json.loads(model.config.to_json_string()) | {"architectures": [kind.__name__]}
-    name = getattr(model, "name_or_path", None) or kind.__name__
-    source = Saved(f"{name} (in memory)", config=config)
-    if (generation := getattr(model, "generation_config", None)) is not None:
-        (source.folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
-    state = {
-        re.sub(r"\.(base_layer|original_module)\.", ".", key): tensor
-        for key, tensor in model.state_dict().items()
-        if not (hasattr(model, "peft_config") and re.search(r"\.(lora_\w+|modules_to_save)\.", key))
-    }
-    checkpoint = Checkpoint(source)
-    checkpoint.shards = dict.fromkeys(state, LiveTensors(state))
-    return checkpoint
+
+    def __init__(self, model: Any) -> None:
+        body = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if not hasattr(body, "state_dict") or not hasattr(getattr(body, "config", None), "to_json_string"):
+            raise ConfigError(
+                f"model must be a hub name, a folder or a transformers model, got a {type(model).__name__}"
+            )
+        kind = _library_class(body)
+        config = json.loads(body.config.to_json_string()) | {"architectures": [kind.__name__]}
+        files = {"config.json": json.dumps(config)}
+        if (generation := getattr(body, "generation_config", None)) is not None:
+            files["generation_config.json"] = generation.to_json_string()
+        super().__init__(Saved(f"{getattr(body, 'name_or_path', None) or kind.__name__} (in memory)", files=files))
+        state = {
+            re.sub(r"\.(base_layer|original_module)\.", ".", key): tensor
+            for key, tensor in body.state_dict().items()
+            if not (hasattr(body, "peft_config") and re.search(r"\.(lora_\w+|modules_to_save)\.", key))
+        }
+        self.shards, self.weight_files = dict.fromkeys(state, LiveTensors(state)), []
+        if config.get("auto_map"):  # the object's class says what code it runs
+            self.update_config(auto_map=None)
 
 
 def live_adapter(model: Any) -> tuple[dict[str, Any], LiveTensors] | None:
@@ -80,9 +87,10 @@ def live_adapter(model: Any) -> tuple[dict[str, Any], LiveTensors] | None:
     layers, configs = [m for m in model.modules() if hasattr(m, "base_layer")], getattr(model, "peft_config", None)
     if not configs or not (layers or hasattr(model, "get_base_model")):  # unloading can leave the config behind
         return None
-    active = {name for layer in layers for name in layer.active_adapters} or set(configs)
-    if len(active) != 1 or any(layer.merged or layer.disable_adapters for layer in layers):
-        raise CheckpointError(
+    active = {name for layer in layers for name in getattr(layer, "active_adapters", ())} or set(configs)
+    is_off = any(getattr(layer, flag, False) for layer in layers for flag in ("merged", "disable_adapters"))
+    if len(active) != 1 or is_off:
+        raise UnsupportedModelError(
             "a PEFT model must have one active adapter, which is neither merged nor disabled; else give what "
             "merge_and_unload() or unload() returns"
         )
@@ -95,18 +103,5 @@ def live_adapter(model: Any) -> tuple[dict[str, Any], LiveTensors] | None:
     return config | {"peft_type": config["peft_type"].value, "task_type": None, "_scales": scales}, LiveTensors(state)
 
 
-def _warn_of_own_code(model: Any, kind: type) -> None:
-    """Only the weights and the config are read, so whatever else changes the model's output would be left out."""
-    for path, module in model.named_modules():
-        if module is model and type(model).forward is kind.forward:  # type: ignore[attr-defined]
-            runs = [vars(module).get("forward")]
-        else:
-            runs = [module.forward]
-        for code in filter(None, [*runs, *module._forward_hooks.values(), *module._forward_pre_hooks.values()]):
-            if not str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_KNOWN_CODE):
-                warnings.warn(
-                    f"{path or kind.__name__} has a hook or a forward method that is not transformers' own; only "
-                    "weights and config are read, so what it does is left out",
-                    stacklevel=2,
-                )
-                return
+def _library_class(model: Any) -> type:
+    return next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")), type(model))

@@ -87,10 +87,6 @@ def places(table: Table, name: str, shape: tuple[int, ...]) -> list[Place]:
     return []
 
 
-def transposed_modules(table: Table) -> set[str]:
-    return {form.name.removesuffix(".weight") for entry in table.values() for form in _forms(entry) if form.transposed}
-
-
 def _forms(entry: Entry) -> list[Stored]:
     listed = [entry] if isinstance(entry, str | Stored) else entry
     return [Stored(each) if isinstance(each, str) else each for each in listed]

@@ -5,18 +5,15 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from headwise import ConfigError, Module
+from headwise import ConfigError
 from headwise.ops import Rule
-from headwise_models._checkpoints.source import Source
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
 from headwise_models._datasets.reading import Row
 from headwise_models._datasets.results import result_line
-from headwise_models._errors import ModelNotFoundError, NumericError, PromptError
+from headwise_models._errors import NumericError, PromptError
 
-_INDEX = "model.safetensors.index.json"
 _PER_ROW = ("target", "contrast", "pair", "at")
 _LISTS = tuple(f"{name}s" for name in _PER_ROW)  # as explain_batch names them
 _NOT_OPTIONS = ("prompt", "prompts", "answer", "contrast", *_LISTS)
@@ -79,9 +76,8 @@ class RowExplainer:
         if "rules" in settings:  # their order counts
             settings["rules"] = list(settings["rules"].items())
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
-        self.run = {"checkpoint": _digest(model._source, chats, self._answers), "options": settings}
-        if not model._source.is_whole:  # an adapter, or a model in memory
-            self.run["checkpoint"] = _with_weights(self.run["checkpoint"], model._network)
+        digest = model._digest.hexdigest(model._network, chats=chats, generates=self._answers)
+        self.run = {"checkpoint": digest, "options": settings}
         if (pooling := model._plan.sentences) is not None:
             self.run["checkpoint"] = hashlib.sha256(f"{self.run['checkpoint']}{pooling}".encode()).hexdigest()[:32]
         if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
@@ -160,32 +156,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return vars(value) if dataclasses.is_dataclass(value) else value.tolist()
-
-
-def _with_weights(files: str, network: Module) -> str:
-    digest = hashlib.sha256(files.encode())
-    for parameter in network.parameters():
-        digest.update(network.backend.to_numpy(network.backend.widen(parameter.stored)).tobytes())
-    return digest.hexdigest()[:32]
-
-
-def _digest(source: Source, chats: bool, answers: bool) -> str:
-    """Of the files' contents, so that a checkpoint may move, but not be trained further in its place.
-
-    Only files that the run reads take part, since asking for another would need the network.
-    """
-    names = ["config.json", "tokenizer.json"]
-    names += ["vocab.txt"] if not source.file("tokenizer.json") and (source.folder / "vocab.txt").exists() else []
-    names += ["tokenizer_config.json", "chat_template.jinja"] if chats else []
-    names += ["generation_config.json"] if answers else []
-    if source.file("model.safetensors") is not None:
-        names.append("model.safetensors")
-    else:
-        names += sorted(set((source.json(_INDEX) or {}).get("weight_map", {}).values()))
-    digest = hashlib.sha256()
-    for name in names:
-        with suppress(ModelNotFoundError):  # offline, a cache cannot always say that a file does not exist
-            if (path := source.file(name)) is not None:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]

@@ -9,7 +9,7 @@ from headwise.plugins import DiffModel
 from headwise_models._diffing import subject as subjects
 from headwise_models._networks.decoder import Decoder
 from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._tasks.load import load
+from headwise_models._tasks.load import load_unchecked
 from headwise_models._tasks.masked_model import MaskedLanguageModel
 from headwise_models._tasks.model import Classifier, Model, TextModel
 from headwise_models._tasks.reader import PlaceReader
@@ -35,7 +35,7 @@ def is_transformers_model(thing: object) -> bool:
 def adapt(subject: Any, given: Any) -> tuple[Module, Array] | tuple[Module, Array, DiffModel] | None:
     """A model that is not loaded yet is loaded on the host in float32. The diff copies it to each side."""
     named = isinstance(subject, str | os.PathLike) or is_transformers_model(subject)
-    model = load(subject, device="reference") if named else subject
+    model = load_unchecked(subject, "reference") if named else subject
     pair = subjects.adapt(model, given)
     if pair is None or not isinstance(model, LanguageModel | MaskedLanguageModel | Classifier):
         return pair

@@ -76,7 +76,7 @@ def _tensors(depths: list[int]) -> kit.Table:
 def _build(config: Config) -> Plan:
     for key, value in (_FIXED | {"tie_word_embeddings": True, "extra_pos_embeddings": 2}).items():
         config.require(key, value)
-    config.ignore("init_std", "num_hidden_layers", "prefix")
+    config.ignore("num_hidden_layers", "prefix")
     width, context = config.size("d_model", 1024), config.size("max_position_embeddings", 1024)
     vocabulary, activation = config.size("vocab_size", 50265), config.activation("activation_function", "gelu")
     norm, sides = partial(LayerNorm, width, 1e-5, **BLANK), ("encoder", "decoder")
@@ -86,6 +86,7 @@ def _build(config: Config) -> Plan:
     )
     mlps = [partial(MLP, width, config.size(f"{s}_ffn_dim", 4096), activation, gated=False, bias=True) for s in sides]
     depths = [config.layer_count(f"{side}_layers", 12) for side in sides]
+    config.aliases(hidden_size=width, num_attention_heads=config.get("encoder_attention_heads", 16))
     stack = partial(Stack, width, positions=context, first_position=2)
     body = (
         vocabulary,

@@ -100,6 +100,7 @@ def _build(names: _Spelling, config: Config) -> Plan:
         )
         for _ in range(config.layer_count(names.sizes[3], depth))
     ]
+    config.aliases(hidden_size=width, num_attention_heads=heads, num_hidden_layers=len(layers))  # DistilBERT's
     pad = config.size("pad_token_id", 1, least=0) if names is _ROBERTA else None
     stem = TextStem(width, config.size("max_position_embeddings", 512), types, norm(), pad_id=pad)
     (pool, ends), prefix = _end(config, names, width, activation, norm()), names.prefix

@@ -4,15 +4,17 @@ import re
 from functools import partial
 
 from headwise import MLA, RMSNorm, RoPE
-from headwise.checks import divides, one_of
+from headwise.checks import divides
 from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Experts, Family, Plan, Routing, Stored
 
 # Keys about training or serving, and sizes that follow from others.
 _IDLE = (
-    *("auto_map", "aux_loss_alpha", "seq_aux", "ep_size", "output_router_logits"),
+    *("aux_loss_alpha", "seq_aux", "ep_size", "output_router_logits"),
     *("num_nextn_predict_layers", "num_mtp_layers", "head_dim", "qk_head_dim", "num_key_value_heads"),
 )
+# The published checkpoints name DeepSeek's own code, which this family and transformers both reproduce.
+_OWN_CODE = r"(deepseek-ai/[\w.-]+--)?(configuration|modeling)_deepseek\.DeepseekV[23]\w+"
 
 
 def _attention(config: Config, width: int, rope: RoPE) -> MLA:
@@ -38,7 +40,7 @@ def _routing(config: Config, v3: bool, experts: int) -> Routing:
     scoring, methods = ("sigmoid", ["noaux_tc"]) if v3 else ("softmax", ["greedy", "group_limited_greedy"])
     config.require("scoring_func", scoring)
     groups = top_groups = 1
-    if one_of("topk_method", config.get("topk_method", methods[0]), methods) != "greedy":
+    if config.choice("topk_method", methods[0], methods) != "greedy":
         groups = 1 if config.is_null("n_group") else config.size("n_group", 8 if v3 else None)
         top_groups = 1 if groups == 1 else config.size("topk_group", 4 if v3 else None)
         if top_groups > groups:
@@ -47,8 +49,8 @@ def _routing(config: Config, v3: bool, experts: int) -> Routing:
     if top_k > (open_to_it := top_groups * divides("n_group", groups, "n_routed_experts", experts)):
         raise CheckpointError(f"num_experts_per_tok ({top_k}) exceeds the {open_to_it} experts that a token may choose")
     normalize = not config.is_null("norm_topk_prob") and config.flag("norm_topk_prob", v3)
-    if normalize and not v3 and "auto_map" in config.values:
-        raise CheckpointError(
+    if normalize and not v3 and config.values.get("auto_map"):
+        raise kit.UnsupportedModelError(
             "norm_topk_prob=true is ambiguous for deepseek_v2: transformers ignores it, but the code that auto_map "
             "names may not; set it to false to compute what transformers does"
         )
@@ -113,6 +115,9 @@ def _unused(checkpoint: kit.Checkpoint) -> str:
 
 def _build(config: Config) -> Plan:
     config.ignore(*_IDLE)
+    code = config.values.get("auto_map")
+    if isinstance(code, dict) and all(re.fullmatch(_OWN_CODE, str(name)) for name in code.values()):
+        config.ignore("auto_map")
     v3, width = config.get("model_type") == "deepseek_v3", config.size("hidden_size")
     halves = v3 and (config.is_null("rope_interleave") or not config.flag("rope_interleave", True))
     context = config.size("max_position_embeddings", 4096 if v3 else 2048)

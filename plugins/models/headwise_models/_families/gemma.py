@@ -18,7 +18,7 @@ _TENSORS: Table = {
 }
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
 _UNUSED = r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*"
-# The first two are older spellings, which transformers does not read. The rest are for pictures.
+# The first two are older spellings, which transformers does not read. The rest are for images.
 _IDLE = (
     *("hidden_act", "sliding_window_size"),
     *("mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"),

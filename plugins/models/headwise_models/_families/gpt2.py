@@ -41,6 +41,8 @@ def _build(config: Config) -> Plan:
         )
         for depth in range(1, config.layer_count("n_layer", 12) + 1)
     ]
+    config.aliases(hidden_size=width, num_attention_heads=heads, num_hidden_layers=len(layers))
+    config.aliases(max_position_embeddings=context)
     vocabulary = config.size("vocab_size", 50257)
     network = Decoder(vocabulary, width, layers, LayerNorm(width, eps, **BLANK), tied=tied, positions=context)
     return Plan(network, "language model", _TENSORS, prefixes=["transformer."], unused=_UNUSED, context_length=context)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 
 from headwise import LayerNorm, Module, MultiHeadAttention, RoPE
-from headwise.checks import one_of
 from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Block, Chain, CheckpointError, Config, Family, Plan, Stored, Table, within
 
@@ -67,7 +66,7 @@ def _build(config: Config) -> Plan:
         )
         for index, kind in enumerate(config.kinds("layer_types", usual, (_LOCAL, _GLOBAL)))
     ]
-    pooling = one_of("classifier_pooling", config.get("classifier_pooling", "cls"), ("cls", "mean"))
+    pooling = config.choice("classifier_pooling", "cls", ("cls", "mean"))
     transform = kit.word_transform(
         width, config.activation("classifier_activation", "gelu"), norm(), bias=config.flag("classifier_bias", False)
     )

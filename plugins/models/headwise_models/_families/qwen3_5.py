@@ -47,7 +47,7 @@ def _build(config: Config) -> Plan:
         config.descend("text_config", "vision_config")
     config.require("attn_output_gate", True)
     config.require("output_gate_type", "silu", "swish")
-    config.ignore("mamba_ssm_dtype", "mlp_only_layers", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+    config.ignore("mamba_ssm_dtype", "mlp_only_layers")
     width, eps = config.size("hidden_size"), config.number("rms_norm_eps", 1e-6)
     hidden, activation = config.size("intermediate_size"), config.activation("hidden_act", "silu")
     head_dim, key_dim = config.size("head_dim", 256), config.size("linear_key_head_dim", 128)

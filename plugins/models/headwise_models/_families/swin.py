@@ -101,7 +101,8 @@ def _build(config: Config) -> Plan:
     config.require("patch_norm", True)
     # Worked out from the rest, or of other heads. "path_norm" is how the first checkpoints spell patch_norm.
     config.ignore("hidden_size", "num_layers", "stage_names", "out_features", "out_indices", "encoder_stride")
-    config.ignore("path_norm")
+    config.ignore("path_norm", "num_hidden_layers", "tie_word_embeddings")
+    config.aliases(num_attention_heads=config.get("num_heads"))
     stages, window, first_width = _stages(config), config.size("window_size", 7), config.size("embed_dim", 96)
     eps, bias = config.number("layer_norm_eps", 1e-5), config.flag("qkv_bias", True)
     ratio, activation = config.number("mlp_ratio", 4.0), config.activation("hidden_act", "gelu")

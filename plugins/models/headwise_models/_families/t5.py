@@ -59,7 +59,7 @@ def _tensors(depths: tuple[int, int], gated: bool, tied: bool) -> kit.Table:
 def _build(config: Config) -> Plan:
     config.require("is_encoder_decoder", True)
     config.require("is_decoder", False)
-    config.ignore("initializer_factor", "dropout_rate", "model_parallel")
+    config.ignore("dropout_rate", "model_parallel")
     width, heads, vocabulary = (
         config.size("d_model", 512),
         config.size("num_heads", 8),
@@ -67,6 +67,9 @@ def _build(config: Config) -> Plan:
     )
     depth = config.layer_count("num_layers", 6)
     depths = depth, config.layer_count("num_decoder_layers", depth)
+    config.aliases(
+        hidden_size=width, num_attention_heads=heads, num_hidden_layers=depth, head_dim=config.get("d_kv", 64)
+    )
     (activation, gated), tied = _feed_forward(config), config.flag("tie_word_embeddings", True)
     norm = partial(RMSNorm, width, config.number("layer_norm_epsilon", 1e-6), **BLANK)
     mlp = partial(MLP, width, config.size("d_ff", 2048), activation, gated=gated, bias=False)

@@ -48,7 +48,7 @@ class _Pool(Part):
 
 
 def _build(config: Config) -> Plan:
-    config.ignore("encoder_stride", "pooler_act", "pooler_output_size")  # of other heads
+    config.ignore("encoder_stride", "pooler_act", "pooler_output_size", "tie_word_embeddings")  # of other heads
     patching = Patching.read(config, 16)
     width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     hidden, activation = config.size("intermediate_size", 3072), config.activation("hidden_act", "gelu")

@@ -30,7 +30,7 @@ class Model(Readable, Traceable):
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         self._source, self._network = checkpoint.source, plan.network
         self.name, self.config, self._plan = checkpoint.name, dict(checkpoint.config), plan
-        self._readout = self._new_readout(plan)
+        self._readout, self._digest = self._new_readout(plan), checkpoint.digest
 
     @property
     def device(self) -> str:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from headwise import Linear, Module
 from headwise_models._checkpoints.adapter import Adapted
 from headwise_models._checkpoints.checkpoint import Checkpoint
-from headwise_models._checkpoints.sentence_settings import MODULES, SentenceSettings
+from headwise_models._checkpoints.sentence_settings import MODULES, THROUGH_TEMPLATE, SentenceSettings
 from headwise_models._checkpoints.source import Source
 from headwise_models._checkpoints.table import Table
-from headwise_models._checkpoints.tensor_file import TensorFile
-from headwise_models._errors import CheckpointError
+from headwise_models._errors import UnsupportedModelError
 from headwise_models._family import Plan
 from headwise_models._networks.blocks import BLANK
 from headwise_models._networks.ends import Chain, Pool, Pooled
@@ -23,41 +22,34 @@ def is_bare(architecture: str) -> bool:
     return architecture.endswith("Model") and not architecture.endswith("HeadModel")
 
 
-def sentence_settings(checkpoint: Checkpoint, architecture: str, wanted: bool) -> SentenceSettings | None:
-    """Those of a checkpoint that sentence-transformers saved as an embedder.
-
-    A hub model that is in the cache is asked for modules.json only if it may well have one, or one is `wanted`.
-    """
+def sentence_settings(checkpoint: Checkpoint, architecture: str) -> tuple[SentenceSettings, Source] | None:
+    """Those of a checkpoint that sentence-transformers saved as an embedder, and the files that they are from."""
     has_head, sources = not is_bare(architecture), checkpoint.sources
-    is_likely = wanted or not has_head or architecture.endswith("ForMaskedLM")
     if isinstance(checkpoint, Adapted) and has_head and checkpoint.settings.architecture_endings:
         sources = sources[:-1]  # it was trained for that head, whatever its base is for
     for source in sources:
-        source.fetch_for_later(MODULES)
-        is_asked = is_likely or (source.folder / MODULES).is_file()
-        if is_asked and (settings := SentenceSettings.read(source, has_head)) is not None:
-            _add_dense_tensors(checkpoint, source, settings)
-            return settings
+        if (settings := SentenceSettings.read(source, has_head)) is not None:
+            return settings, source
     return None
 
 
-def _add_dense_tensors(checkpoint: Checkpoint, source: Source, settings: SentenceSettings) -> None:
-    for folder, *_ in settings.dense:
-        if (path := source.file(f"{folder}/model.safetensors")) is None:
-            raise CheckpointError(f"it has no {folder}/model.safetensors; a pickle can run code, and is never opened")
-        checkpoint.add_file(f"{folder}/", TensorFile(path))
-        checkpoint.source.is_whole = False
+def default_settings(checkpoint: Checkpoint, architecture: str) -> SentenceSettings:
+    """What sentence-transformers does with a checkpoint that has none of its files."""
+    source = checkpoint.source
+    if source.file("chat_template.jinja") or (source.json("tokenizer_config.json") or {}).get("chat_template"):
+        raise UnsupportedModelError(f"it has no {MODULES}, so {THROUGH_TEMPLATE}")
+    pooling, words = ("lasttoken", "last token") if architecture.endswith("ForCausalLM") else ("mean", "tokens' mean")
+    warnings.warn(
+        f"{checkpoint.name} has no {MODULES} to say how it pools, so it embeds a text as its {words}, as "
+        "sentence-transformers does",
+        stacklevel=5,
+    )
+    return SentenceSettings((pooling,))
 
 
-def embedder_plan(plan: Plan, name: str, settings: SentenceSettings | None) -> Plan:
+def embedder_plan(plan: Plan, settings: SentenceSettings) -> Plan:
     if plan.task not in ("sentence embedder", "language model"):
-        raise CheckpointError(
-            f"its family has no sentence embedder, which {MODULES if settings else 'expect'} asks for"
-        )
-    if settings is None:
-        pooling, said = ("lasttoken", "last token") if plan.task == "language model" else ("mean", "tokens' mean")
-        settings = SentenceSettings((pooling,))
-        warnings.warn(f"{name} has no {MODULES} to say how it pools, so it embeds a text as its {said}", stacklevel=5)
+        raise UnsupportedModelError("a sentence embedder is not implemented for its family")
     parts: dict[str, Module | str] = {"tokens": Pool(*settings.poolings)}
     width, table = plan.network.embedding.data.shape[1] * len(settings.poolings), {}
     for index, dense in enumerate(settings.dense):

@@ -1,4 +1,4 @@
-"""Opens a picture as a viewer would show it: upright, in 8-bit colour, and on white where it is transparent."""
+"""Opens an image as a viewer would show it: upright, in 8-bit colour, and on white where it is transparent."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from headwise_models._errors import PromptError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
+WHITE = "headwise.white"  # a key of `Image.info`: 1 if the image was given as floats from 0 to 1
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands some others to outside programs
 
 
@@ -38,32 +39,35 @@ def open_picture(image: object) -> Image:
     except HeadwiseError:
         raise
     except FileNotFoundError as error:
-        raise MissingFileError(f"the picture {name} does not exist") from error
+        raise MissingFileError(f"the image {name} does not exist") from error
     except UnidentifiedImageError as error:
-        raise FormatError(f"{name} is damaged, or is not a picture in {', '.join(formats)}; convert it") from error
+        raise FormatError(f"{name} is damaged, or is not an image in {', '.join(formats)}; convert it") from error
     except Image.DecompressionBombError as error:
-        raise PromptError(f"{name} has more pixels than the limit of {MOST_PIXELS:,}; scale it down") from error
+        raise PromptError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}; scale it down") from error
     except Exception as error:  # Pillow's decoders raise many kinds
         if isinstance(error, OSError) and error.strerror:
             raise FileError(f"cannot read {name}: {error.strerror}") from error
         raise FormatError(f"{name} is truncated or damaged ({error})") from error
 
 
-def check_size(name: str, width: int, height: int, most: int = MOST_PIXELS) -> None:
-    if not 0 < width * height <= most:
-        raise PromptError(f"{name} is {width} x {height} pixels; it must have from 1 to {most:,} of them")
+def check_size(name: str, width: int, height: int, limit: int = MAX_PIXELS) -> None:
+    if not 0 < width * height <= limit:
+        raise PromptError(f"{name} is {width} x {height} pixels; it must have from 1 to {limit:,} of them")
 
 
-def _as_shown(name: str, picture: Image) -> Image:
+def _as_shown(name: str, image: Image) -> Image:
     from PIL import Image, ImageOps
 
-    check_size(name, *picture.size)  # from the header, before anything is decoded
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
-        picture = Image.fromarray(_eight_bits(name, np.asarray(picture), 1 if picture.mode == "F" else 65535))
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    check_size(name, *image.size)  # from the header, before anything is decoded
+    image = ImageOps.exif_transpose(image)
+    white = 1 if image.mode == "F" else image.info.get(WHITE, 255)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
+        image = Image.fromarray(_eight_bits(name, np.asarray(image), 1 if image.mode == "F" else 65535))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info[WHITE] = white
+    return image
 
 
 def _from_array(image: object) -> Image:
@@ -79,7 +83,9 @@ def _from_array(image: object) -> Image:
         )
     check_size("the image", host.shape[1], host.shape[0])
     white = 1 if host.dtype.kind in "bf" else 65535 if host.dtype.name == "uint16" else 255
-    return Image.fromarray(_eight_bits("the image", host[..., 0] if host.shape[2:] == (1,) else host, white))
+    converted = Image.fromarray(_eight_bits("the image", host[..., 0] if host.shape[2:] == (1,) else host, white))
+    converted.info[WHITE] = min(white, 255)
+    return converted
 
 
 def _eight_bits(name: str, values: NDArray[Any], white: int) -> NDArray[np.uint8]:

@@ -5,23 +5,27 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
 import headwise as hw
-from headwise_models import CheckpointError, ModelNotFoundError, explain_dataset, load
-from support import relative_error, run_command
+from headwise_models import CheckpointError, ModelNotFoundError, UnsupportedModelError, explain_dataset, load
+from support import float32_check, logits_check, relative_error, run_command
 from tiny_models import edit_json, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = torch.arange(40, 52)[None]
-CLOSE = 2e-5  # float32 on both sides
 
 
 def agrees(model, peer):
-    return relative_error(model.logits(IDS), peer(IDS).logits.detach()) < CLOSE
+    try:
+        logits_check(peer, IDS)(model.logits(IDS))
+    except AssertionError:
+        return False
+    return True
 
 
 def trained(folder, family="Llama", base=None, **options):
@@ -56,8 +60,6 @@ def test_a_model_in_memory_is_copied(tmp_path, family):
 
 def test_what_a_model_in_memory_cannot_pass_on(tmp_path):
     peer = save_tiny("Llama", tmp_path)
-    with peer.lm_head.register_forward_hook(lambda *_: None), pytest.warns(UserWarning, match="lm_head has a hook"):
-        load(peer)
     for options, message in [
         ({"revision": "v1"}, "revision"),
         ({"base": peer}, "base goes"),
@@ -100,11 +102,89 @@ def test_the_base_may_be_given_bare_or_lie_beside_the_adapter(tmp_path):
     assert agrees(load(tmp_path / "adapter", base=bare), peer)
     assert load(tmp_path / "adapter", base=moved).name == str(tmp_path / "adapter")
     shutil.copytree(moved, tmp_path / "adapter", dirs_exist_ok=True)
-    assert agrees(load(tmp_path / "adapter"), peer)
+    with pytest.raises(ModelNotFoundError, match=r"may be its base.*or may have it merged in"):
+        load(tmp_path / "adapter")
+    assert agrees(load(tmp_path / "adapter", base=tmp_path / "adapter"), peer)
     with peer.disable_adapter(), pytest.raises(CheckpointError, match="neither merged nor disabled"):
         load(peer)
     merged = peer.merge_and_unload()
     assert agrees(load(merged), merged)
+
+
+def test_an_adapter_that_was_saved_with_its_merged_model_is_added_once(tmp_path):
+    merged = trained(tmp_path).merge_and_unload()
+    merged.save_pretrained(tmp_path / "adapter")
+    assert agrees(load(tmp_path / "adapter"), merged)
+
+
+def test_an_adapter_on_an_adapter_is_refused(tmp_path):
+    trained(tmp_path)
+    shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
+    with pytest.raises(UnsupportedModelError, match="has an adapter too"):
+        load(tmp_path / "adapter")
+
+
+def mlp(peer):
+    return peer.model.layers[0].mlp
+
+
+def attention(peer):
+    return peer.model.layers[1].self_attn
+
+
+def zero_late_tokens(module, inputs, y):
+    y[:, 99:] = 0
+
+
+CHANGES = {
+    "an activation": lambda peer: setattr(mlp(peer), "act_fn", torch.nn.ReLU()),
+    "a scale": lambda peer: setattr(attention(peer), "scaling", 1.0),
+    "an epsilon": lambda peer: setattr(peer.model.norm, "variance_epsilon", 0.5),
+    "a buffer": lambda peer: peer.model.rotary_emb.inv_freq.mul_(0.5),
+    "the config": lambda peer: setattr(peer.config, "hidden_act", "relu"),
+    "a removed part": lambda peer: setattr(peer.model.layers[0], "mlp", torch.nn.Identity()),
+    "a removed layer": lambda peer: peer.model.layers.pop(1),
+    "a steering hook": lambda peer: mlp(peer).register_forward_hook(lambda module, inputs, y: y + 1),
+    "a hook for late tokens": lambda peer: mlp(peer).register_forward_hook(zero_late_tokens),
+    "a forward method": lambda peer: setattr(mlp(peer), "forward", lambda x: x),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_was_changed_in_memory_is_refused(tmp_path, change, dtype):
+    peer = save_tiny("Llama", tmp_path).to(getattr(torch, dtype))
+    CHANGES[change](peer)
+    with pytest.raises(UnsupportedModelError, match=r"changed in a way|has a hook|has a forward|is missing"):
+        load(peer, device="torch", dtype=dtype)
+
+
+def test_a_changed_base_and_a_changed_peft_model_are_refused(tmp_path):
+    peer, base = trained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    for changed in (peer.get_base_model(), base):
+        CHANGES["an activation"](changed)
+    for given, options in ((peer, {}), (tmp_path / "adapter", {"base": base})):
+        with pytest.raises(UnsupportedModelError, match="changed in a way"):
+            load(given, **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_trial_pass_leaves_the_model_as_it_was(tmp_path, dtype):
+    peer = save_tiny("Gemma2", tmp_path, attention_dropout=0.5, attn_logit_softcapping=0.1).bfloat16().train()
+    peer.config._attn_implementation, state = "sdpa", torch.get_rng_state()
+    load(peer, device="torch", dtype=dtype)
+    assert (peer.config._attn_implementation, peer.dtype) == ("sdpa", torch.bfloat16)
+    assert all(module.training for module in peer.modules())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_code_that_a_config_names_is_refused_unless_the_class_is_known(tmp_path):
+    save_tiny("Llama", tmp_path)
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "mine.LlamaForCausalLM"})
+    with pytest.raises(UnsupportedModelError, match=r"auto_map.*take auto_map out"):
+        load(tmp_path)
+    peer = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    assert agrees(load(peer), peer)
 
 
 @pytest.fixture(scope="module")
@@ -145,8 +225,9 @@ def test_an_adapter_for_another_base_is_refused(adapter, tmp_path, family, optio
 def test_an_option_that_is_not_followed_is_refused_by_name(adapter, tmp_path, key, value):
     shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "adapter_config.json", **{key: value})
-    with pytest.raises(CheckpointError, match=key):
+    with pytest.raises(CheckpointError, match=key) as raised:
         load(tmp_path)
+    assert isinstance(raised.value, UnsupportedModelError) == (key not in ("lora_alpha", "rank_pattern"))
 
 
 def test_results_tell_an_adapter_from_its_base(adapter, tmp_path):
@@ -171,4 +252,4 @@ def test_the_commands_take_a_base_and_a_tokenizer(tmp_path):
     assert "--base" in run_command("explain", tmp_path / "adapter", "Hi").stderr
     options = ["--base", moved, "--tokenizer", words, "--score=logit", "--json"]
     e = json.loads(run_command("explain", tmp_path / "adapter", "Hi", *options).stdout)
-    assert e["score"] == pytest.approx(peer(torch.tensor([e["token_ids"]])).logits[0, -1].max().item(), rel=CLOSE)
+    float32_check(peer, lambda model: model(torch.tensor([e["token_ids"]])).logits[0, -1].max())(np.array(e["score"]))

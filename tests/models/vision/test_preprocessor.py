@@ -1,4 +1,4 @@
-"""Pictures as people have them, and preprocessor_config.json."""
+"""Images as people have them, and preprocessor_config.json."""
 
 import json
 import struct
@@ -115,7 +115,7 @@ def test_bad_files_are_refused(tmp_path):
         open_picture(tmp_path)
     path = tmp_path / "a.jpg"
     Image.fromarray(RGB).save(path)
-    for content, message in [(path.read_bytes()[:-40], "truncated"), (b"", "not a picture"), (b"%!PS-Adobe", "JPEG")]:
+    for content, message in [(path.read_bytes()[:-40], "truncated"), (b"", "not an image"), (b"%!PS-Adobe", "JPEG")]:
         path.write_bytes(content)
         with pytest.raises(hw.FormatError, match=message):
             open_picture(path)
@@ -184,6 +184,7 @@ def test_the_preview_is_the_part_that_the_model_saw(tmp_path):
         {"image_mean": [1, 2]},
         {"resample": 9},
         {"do_pad": True},
+        {"auto_map": {"AutoImageProcessor": "mine.Processor"}},
     ],
 )
 def test_settings_that_cannot_be_followed_are_refused(tmp_path, settings):
@@ -214,9 +215,22 @@ def test_settings_that_would_make_a_huge_input_are_refused(tmp_path):
         preprocessor(tmp_path, {"size": {"shortest_edge": 256}})(Image.new("RGB", (5000, 1)))
 
 
-def test_a_checkpoint_without_settings_says_what_it_assumes(tmp_path):
-    save_classifier("ViT", tmp_path, num_channels=1)
+@pytest.mark.parametrize(
+    ("family", "channels", "white"), [("ViT", 3, [1, 1, 1]), ("ViT", 1, [1]), ("Swin", 3, [2.2489, 2.4286, 2.64])]
+)
+def test_a_checkpoint_without_settings_takes_its_familys_and_says_so(tmp_path, family, channels, white):
+    save_classifier(family, tmp_path, num_channels=channels)
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.warns(UserWarning, match=r"no preprocessor_config\.json"):
         model = load(tmp_path)
-    assert (model.preprocess(np.zeros((5, 5, 3))) == np.full((1, 1, 13, 8), -1)).all()
+    np.testing.assert_allclose(model.preprocess(np.ones((5, 5, 3)))[0, :, 0, 0], white, atol=1e-4)
+
+
+@pytest.mark.parametrize("resizes", [False, True])
+@pytest.mark.parametrize("white", [1.0, 255], ids=["floats", "bytes"])
+def test_without_rescaling_values_stay_as_they_were_given(tmp_path, white, resizes):
+    image = np.random.default_rng(0).integers(256, size=(9, 11, 3), dtype=np.uint8)
+    image = image if white == 255 else image / 255
+    settings = {"do_rescale": False, "do_resize": resizes, "size": 8}
+    expected = transformers.ViTImageProcessorPil(**settings)(image).pixel_values[0]
+    np.testing.assert_allclose(preprocessor(tmp_path, settings)(open_picture(image))[0], expected, atol=1e-6)

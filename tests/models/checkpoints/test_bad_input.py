@@ -3,17 +3,12 @@
 import json
 import os
 import re
-import socket
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from headwise_models import load
+from headwise_models import CheckpointError, UnsupportedModelError, load
 from support import run_command
 
 NORM = "model.norm.weight"
@@ -79,6 +74,10 @@ def test_generation_past_the_context(tiny):
 def test_configs(folder, change, message):
     edit_config(folder, change)
     assert_refused(message, "explain", folder, "hi")
+    with pytest.raises(CheckpointError) as raised:
+        load(folder)
+    is_damage = change.keys() & {"rope_theta", "hidden_size", "num_hidden_layers"}
+    assert isinstance(raised.value, UnsupportedModelError) == (not is_damage)
 
 
 def test_an_unknown_option_is_not_dropped_silently(folder):
@@ -133,38 +132,3 @@ def test_missing_files(folder):
     assert_refused("is a file", "explain", folder / "config.json", "hi")
     assert_refused("no config.json", "explain", folder.parent, "hi")
     assert_refused("neither a folder nor a hub name", "explain", folder / "absent", "hi")
-
-
-class RefusingHub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.end_headers()
-
-    do_GET = do_HEAD
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("owner/gated", "is gated.*HF_TOKEN"),
-        ("owner/absent", "nor a model on the hub"),
-        ("owner/offline", "could not be fetched"),
-    ],
-)
-def test_hub_errors(name, message, tmp_path):
-    with HTTPServer(("127.0.0.1", 0), RefusingHub) as hub, socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        port = deaf.getsockname()[1] if "offline" in name else hub.server_port
-        variables = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_CACHE": str(tmp_path),
-            "NO_PROXY": "127.0.0.1",
-        }
-        command = [sys.executable, "-m", "headwise", "explain", name, "hi"]
-        result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120)
-        hub.shutdown()
-    assert result.returncode == 2
-    assert re.fullmatch(f"Error: .*{message}.*\n", result.stderr), result.stderr

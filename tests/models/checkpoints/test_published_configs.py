@@ -34,6 +34,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
     "rope_type": "llama3",
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 # Some versions of transformers write out every default of their base class.
 BASE_DEFAULTS = {
     "_name_or_path": "out/checkpoint-500",
@@ -87,6 +88,7 @@ CONFIGS = {
     | {"rope_scaling": {"factor": 4.0, "original_max_position_embeddings": 128, "type": "yarn"}},
     "qwen2.5 saved again": QWEN2 | {"sliding_window": None, "layer_types": ["full_attention"] * 2, "dtype": "float32"},
     "qwen3": QWEN3 | {"rope_scaling": None, "sliding_window": None},
+    "deepseek r1 on qwen3": QWEN3 | {"rope_scaling": YARN | {"attn_factor": 0.878}},
     "every default": LLAMA | BASE_DEFAULTS,
     "gpt2 of 2020": GPT2 | BASE_DEFAULTS | {"n_ctx": 128, "_num_labels": 2, "num_labels": 2, "output_past": True},
     "gpt2 tuned for chat": GPT2 | {"no_repeat_ngram_size": 3, "repetition_penalty": 1.2, "is_decoder": True},
