@@ -10,7 +10,7 @@ from wrong_backends import WithFloat16, wrong
 @wrong("relevance", "multi_head.plain/oracle", stage="context")
 class ProductRuleWithoutItsTwo(ReferenceBackend):
     class Attention(DenseAttention):
-        def _product_rule(self, relevance, a, b, out, epsilon):
+        def _matmul_rule(self, relevance, a, b, out, epsilon):
             signal = relevance / self.backend.stabilize(out, epsilon)
             return a * (signal @ b.mT), b * (a.mT @ signal)
 
