@@ -29,6 +29,9 @@ class _Group(click.Group):
         except (HeadwiseError, MemoryError) as error:
             lines = (str(error) or "out of memory").splitlines()
             raise _BadInput("\n".join(map(printable, lines))) from error
+        except click.ClickException as error:  # a usage error may quote a name, or an argument
+            vars(error)["message"] = printable(error.message, keep="\n\t")
+            raise
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(_start_up.INTERRUPTED)

@@ -5,8 +5,8 @@ The public interface is what this module and `kit` export. Any name that starts 
 
 from headwise_models._circuits.results import Circuit, Scores
 from headwise_models._circuits.task import Task
-from headwise_models._datasets.running import DatasetSummary, explain_dataset
-from headwise_models._datasets.tasks import read_task
+from headwise_models._datasets.explain_dataset import DatasetSummary, explain_dataset
+from headwise_models._datasets.task_file import read_task
 from headwise_models._errors import (
     CheckpointError,
     ModelNotFoundError,

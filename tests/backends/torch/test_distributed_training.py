@@ -25,7 +25,7 @@ def trained(rows, wrap):
 
 
 def test_two_ranks_have_the_gradients_of_one_process(tmp_path):
-    from datasets_io.launching import torchrun
+    from models.datasets.launching import torchrun
 
     finished = torchrun(__file__, tmp_path)
     assert finished.returncode == 0, finished.stderr

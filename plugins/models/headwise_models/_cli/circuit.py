@@ -11,7 +11,7 @@ from headwise_models._circuits.results import Circuit
 from headwise_models._circuits.structure import unfit
 from headwise_models._circuits.study import METHODS
 from headwise_models._cli.options import check_outputs, model_options, refuse
-from headwise_models._datasets.tasks import TASK_FORMATS, read_task
+from headwise_models._datasets.task_file import TASK_FORMATS, read_task
 from headwise_models._report.diagram import caption, lead
 from headwise_models._tasks.circuits import Traceable
 from headwise_models._tasks.load import load

@@ -59,8 +59,8 @@ def _read(path: str, encoding: str) -> str:
     with open_lines(path, encoding) as lines:
         for line in lines:
             text += line.text
-            if line.fault is not None or len(text) > MOST_CHARACTERS:
-                raise FormatError(f"{path}, line {line.number}: {line.fault or TOO_LONG}")
+            if line.error is not None or len(text) > MOST_CHARACTERS:
+                raise FormatError(f"{path}, line {line.number}: {line.error or TOO_LONG}")
     if not text.strip():
         raise FormatError(f"{path} is empty")
     return text.strip()

@@ -10,9 +10,10 @@ import click
 
 from headwise.services import print_json, printable
 from headwise_models._cli.options import load_model, refuse
-from headwise_models._datasets.ranks import own_device, under_torchrun
-from headwise_models._datasets.reading import FORMATS, PromptFile
-from headwise_models._datasets.running import BATCH_SIZE, explain_dataset
+from headwise_models._datasets.distributed import own_device, under_torchrun
+from headwise_models._datasets.explain_dataset import BATCH_SIZE, explain_dataset
+from headwise_models._datasets.prompt_file import FORMATS, PromptFile
+from headwise_models._datasets.results import check_output_name
 
 _Command = Callable[..., Any]
 
@@ -37,7 +38,7 @@ _WRITING = {
         "--batch-size", type=click.IntRange(1), default=BATCH_SIZE, show_default=True, help="The most prompts at once."
     ),
 }
-INPUT_HELP = "A file of prompts: text lines, JSON, JSON Lines, CSV or TSV; - is standard input."
+INPUT_HELP = "A file of prompts: text lines, JSON, JSON Lines, CSV, TSV or Parquet; - is standard input."
 
 
 def reading_options(command: _Command) -> _Command:
@@ -78,6 +79,7 @@ def run_dataset(
     leads = not shared or os.environ["RANK"] == "0"
     if leads:
         check_input(PromptFile(dataset["input"], dataset["input_format"], dataset["column"], dataset["encoding"]))
+        check_output_name(dataset["output"] or "", dataset["overwrite"])
     output = None if dataset["output"] == "-" else dataset["output"]
     loaded = load_model(model, device=own_device(device) if shared else device, dtype=dtype)
     options |= {**dataset, "output": output}

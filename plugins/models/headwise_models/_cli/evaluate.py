@@ -11,9 +11,9 @@ from headwise.services import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
 from headwise_models._cli.options import check_outputs, load_model, model_options, refuse, template_option
 from headwise_models._datasets.choices import Choices
+from headwise_models._datasets.explain_dataset import report_bad_row
 from headwise_models._datasets.explainer import check_chats
-from headwise_models._datasets.reading import PromptFile, Row
-from headwise_models._datasets.running import report_bad_row
+from headwise_models._datasets.prompt_file import PromptFile, Row
 from headwise_models._errors import PromptError
 from headwise_models._evaluation.deletion import (
     DELETIONS,
@@ -104,8 +104,8 @@ def _questions(
         if row.number == 1:
             choices.check_columns(row, path)
         try:
-            if row.fault is not None:
-                raise PromptError(row.fault)
+            if row.error is not None:
+                raise PromptError(row.error)
             chosen = choices.of(row)
             questions.append(checked_question(model, row.prompt, chosen["target"], chosen["contrast"], **chat_options))
         except PromptError as error:

@@ -14,7 +14,7 @@ from click.core import ParameterSource
 
 from headwise import ConfigError, FileError
 from headwise.services import device_option, json_option
-from headwise_models._datasets.reading import parse_ids
+from headwise_models._datasets.prompt_file import parse_ids
 from headwise_models._errors import PromptError
 from headwise_models._tasks.load import AnyModel, load
 from headwise_models._text.prompts import Prompt

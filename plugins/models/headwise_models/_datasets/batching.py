@@ -6,7 +6,7 @@ arithmetic as any other, and gives the same digits.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from headwise_models._datasets.reading import Row
+from headwise_models._datasets.prompt_file import Row
 from headwise_models._errors import PromptError
 
 TOKENS_PER_ROW = 64  # a batch has at most `batch_size` times this many tokens, so long prompts go in fewer
@@ -21,7 +21,7 @@ def windows(rows: Iterable[Row], batch_size: int) -> Iterator[list[Row]]:
     size = 0
     for row in rows:
         window.append(row)
-        size += 0 if row.fault or row.prompt is None else len(row.prompt)
+        size += 0 if row.error or row.prompt is None else len(row.prompt)
         if len(window) == most_rows or size >= most_rows * TOKENS_PER_ROW * _CHARACTERS_PER_TOKEN:
             yield window
             window, size = [], 0
@@ -31,15 +31,15 @@ def windows(rows: Iterable[Row], batch_size: int) -> Iterator[list[Row]]:
 
 def batches(window: Sequence[Row], batch_size: int, count_tokens: Callable[[Row], int]) -> list[list[Row]]:
     """The batch with the earliest row comes first. Rows that cannot be used make a batch of their own."""
-    measured, faulty = [], []
+    measured, bad = [], []
     for row in window:
         try:
-            if row.fault is None:
+            if row.error is None:
                 measured.append((count_tokens(row), row))
             else:
-                faulty.append(row)
+                bad.append(row)
         except PromptError as error:
-            faulty.append(row._replace(fault=str(error)))
+            bad.append(row._replace(error=str(error)))
     groups: list[list[Row]] = []
     shortest = 0
     for length, row in sorted(measured, key=lambda pair: pair[0]):
@@ -49,4 +49,4 @@ def batches(window: Sequence[Row], batch_size: int, count_tokens: Callable[[Row]
             groups.append([])
             shortest = length
         groups[-1].append(row)
-    return sorted(filter(None, [*groups, faulty]), key=lambda group: min(row.number for row in group))
+    return sorted(filter(None, [*groups, bad]), key=lambda group: min(row.number for row in group))

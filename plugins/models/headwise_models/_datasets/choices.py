@@ -1,12 +1,12 @@
 """The target, contrast, answer, pair and place of each row: one for all rows, or from a column."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headwise import ConfigError, FormatError
-from headwise_models._datasets.reading import Row, is_ids, parse_ids
-from headwise_models._datasets.tables import find_name
+from headwise_models._datasets.csv_reader import find_name
+from headwise_models._datasets.prompt_file import Row, is_ids, parse_ids
 from headwise_models._errors import PromptError
 
 _NAMES = ("target", "contrast", "answer", "pair", "at")
@@ -23,18 +23,28 @@ class Choices:
             raise ConfigError(f"give {both[0]} or {both[0]}_column, not both")
         self.asked = {name for name in _NAMES if name in self._columns or self.shared[name] is not None}
 
-    def check_columns(self, first: Row, path: str) -> None:
+    def check_columns(self, row: Row, path: str) -> None:
         for column in self._columns.values():
-            if first.fault is None and find_name(list(first.fields), [column]) is None:
-                others = f"besides the prompt, only {list(first.fields)}"
-                raise FormatError(f"{path} has no column {column!r} on line {first.line}; {others}")
+            if row.error is None and find_name(list(row.fields), [column]) is None:
+                others = f"besides the prompt, only {list(row.fields)}"
+                raise FormatError(f"{path} has no column {column!r} on line {row.line}; {others}")
+
+    def checked(self, rows: Iterator[Row], path: str) -> Iterator[Row]:
+        """The rows, of which the first good one must have every column that was named."""
+        for row in rows:
+            self.check_columns(row, path)
+            yield row
+            if row.error is None:
+                break
+        yield from rows
 
     def of(self, row: Row) -> dict[str, Any]:
         """An empty cell asks for the default."""
         chosen = dict(self.shared)
         for name, column in self._columns.items():
             value = row.fields.get(find_name(list(row.fields), [column]) or column)
-            if self._ids and isinstance(value, str) and (ids := parse_ids(value)):
+            is_text = name == "pair" and isinstance(row.prompt, str)
+            if self._ids and not is_text and isinstance(value, str) and (ids := parse_ids(value)):
                 value = ids[0] if len(ids) == 1 and name not in ("answer", "pair") else ids
             if name == "answer" and not (value is None or isinstance(value, str) or is_ids(value)):
                 raise PromptError(f"the answer must be text or a list of token ids, got {json.dumps(value)[:60]}")

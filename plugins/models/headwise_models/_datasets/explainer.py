@@ -4,13 +4,15 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import re
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headwise import ConfigError
 from headwise.ops import Rule
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
-from headwise_models._datasets.reading import Row
+from headwise_models._datasets.prompt_file import Row
 from headwise_models._datasets.results import result_line
 from headwise_models._errors import NumericError, PromptError
 
@@ -91,17 +93,23 @@ class RowExplainer:
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
         """For each row: its number, its line of results, and the message if it is a bad one."""
-        if rows[0].fault is not None:
-            return [self._bad(row, str(row.fault)) for row in rows]
+        if rows[0].error is not None:
+            return [self._bad(row, str(row.error)) for row in rows]
         if self._answers and len(rows) > 1:
             return [line for row in rows for line in self.lines([row])]
         try:
             found = self._explain([self._prompt(row) for row in rows], [self.choices.of(row) for row in rows])
+            return [(r.number, result_line(r, e.to_dict(), self.run), None) for r, e in zip(rows, found, strict=True)]
         except (PromptError, NumericError) as error:
-            if len(rows) == 1:
-                return [self._bad(rows[0], str(error))]
-            return self.lines(rows[: len(rows) // 2]) + self.lines(rows[len(rows) // 2 :])
-        return [(row.number, result_line(row, e.to_dict(), self.run), None) for row, e in zip(rows, found, strict=True)]
+            cause = str(error)
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
+            cause = f"it ran out of memory; try --recompute, or a shorter prompt ({error!s:.200})".removesuffix(" ()")
+            traceback.clear_frames(error.__traceback__)  # they hold the arrays
+        if len(rows) == 1:
+            return [self._bad(rows[0], cause)]
+        return self.lines(rows[: len(rows) // 2]) + self.lines(rows[len(rows) // 2 :])
 
     def _prompt(self, row: Row) -> Any:
         if self._system is None:
@@ -142,8 +150,14 @@ class RowExplainer:
         lists = {f"{name}s": [chosen[name] for chosen in choices] for name in self._per_row}
         return self._model.explain_batch(prompts, **lists, **self._options)
 
-    def _bad(self, row: Row, fault: str) -> tuple[int, str, str]:
-        return row.number, result_line(row, {"line": row.line, "error": fault}, self.run), f"line {row.line}: {fault}"
+    def _bad(self, row: Row, error: str) -> tuple[int, str, str]:
+        return row.number, result_line(row, {"line": row.line, "error": error}, self.run), f"line {row.line}: {error}"
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """NumPy and CuPy's pool raise a MemoryError. torch and the GPU libraries raise a RuntimeError that says so."""
+    says = re.search("out.?of.?memory|can.t allocate|not enough memory|bad_alloc|alloc_failed", repr(error), re.I)
+    return isinstance(error, MemoryError) or bool(isinstance(error, RuntimeError) and says)
 
 
 def _is_default(value: Any, default: Any) -> bool:

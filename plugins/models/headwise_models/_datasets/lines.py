@@ -16,11 +16,11 @@ _NAME_IT = "name the file's encoding with --encoding, such as cp1252 or utf-16"
 
 
 class Line(NamedTuple):
-    """`text` ends in "\\n" whatever the file has there. `fault` says why the line cannot be used."""
+    """`text` ends in "\\n" whatever the file has there. `error` says why the line cannot be used."""
 
     number: int
     text: str
-    fault: str | None = None
+    error: str | None = None
 
 
 @contextmanager
@@ -42,8 +42,8 @@ def open_text(path: str, encoding: str) -> TextIO:
 
 
 def checked_line(number: int, text: str, encoding: str) -> Line:
-    fault = "it holds a NUL character" if "\0" in text else None
-    return Line(number, text, f"it is not {encoding} text; {_NAME_IT}" if _UNDECODED.search(text) else fault)
+    error = "it holds a NUL character" if "\0" in text else None
+    return Line(number, text, f"it is not {encoding} text; {_NAME_IT}" if _UNDECODED.search(text) else error)
 
 
 @contextmanager
@@ -56,14 +56,14 @@ def read_errors(path: str, encoding: str) -> Iterator[None]:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
 
 
-def lines_of(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
+def lines_of(file: TextIO, path: str, encoding: str, limit: int = MOST_CHARACTERS) -> Iterator[Line]:
     number = 0
     with read_errors(path, encoding):
-        while text := file.readline(MOST_CHARACTERS + 1):
+        while text := file.readline(limit + 1):
             number += 1
             if number <= 2 and (text[0] == "\0" or 4 * text.count("\0") > len(text)):
                 raise FormatError(f"{path} is not {encoding} text; if it is text at all, {_NAME_IT}")
-            if len(text) > MOST_CHARACTERS and not text.endswith("\n"):
+            if len(text) > limit and not text.endswith("\n"):
                 yield Line(number, "", TOO_LONG)
                 while text and not text.endswith("\n"):
                     text = file.readline(MOST_CHARACTERS)

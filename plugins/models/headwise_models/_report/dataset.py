@@ -1,7 +1,7 @@
-"""The results of a dataset as one page, and in a few sentences."""
+"""The results of a dataset as one page, and in a few sentences. Totals are over all rows; the page shows some."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from headwise import FormatError
@@ -13,76 +13,119 @@ from headwise_models._report.tally import Tally, stored_evidence
 from headwise_models._report.view import Report
 from headwise_models._report.wording import counted, percent
 
-_MOST_SUBJECTS, _MOST_WORDS, _MOST_CONFUSIONS, _MOST_LEFT_OUT, _LONGEST_FIELD = 12, 12, 15, 100, 200
-_TOO_LONG = "its explanation was too long for a cell; JSON Lines has no such limit"
+MOST_ROWS, MOST_TOKENS = 1000, 300_000  # in a page
+_MOST = {"subjects": 12, "confusions": 15, "left_out": 100}
+_LONGEST_FIELD = 200
+_TOO_LONG = "its explanation was too long for a cell, and was not stored; explain the file again"
 
 
 class DatasetReport:
-    """Each result comes with its label, or None. Only what the page shows of it is kept.
+    """Each result comes with its label, or None. Of a row, only its number and its label are kept.
 
     Attributes:
-        rows: what the page's script is told of each explained row.
-        left_out: the number of each other row, and why.
-        labelled, right: how many rows have a label, and how many of those the model gets right.
+        left_out, left_out_count: the first rows that have no explanation, with why; and how many lack one.
+        labels: by row, its label, its prediction, and whether they agree.
         confusions: how often each label was taken for each prediction, the commonest first.
-        pushes: for each target, its rows, and the words that most often lead for it and against it.
+        subjects: for each target, the commonest first, its rows and its strongest words.
     """
 
     def __init__(self, results: Iterable[tuple[Mapping[str, Any], Any]], name: str) -> None:
-        self.name, self.rows, self.left_out, tally = name, list[dict[str, Any]](), list[tuple[Any, str]](), Tally()
+        self.name, self.left_out, self.left_out_count = name, list[tuple[Any, str]](), 0
+        self._numbers, self._sizes, tally = list[Any](), list[int](), Tally()
         for result, label in results:
-            if "error" in result or "too_long" in result:
-                self.left_out.append((result.get("row"), str(result.get("error", _TOO_LONG))))
+            if not _is_explained(result):
+                self.left_out_count += 1
+                if len(self.left_out) < _MOST["left_out"]:
+                    self.left_out.append((result.get("row"), str(result.get("error", _TOO_LONG))))
                 continue
-            try:
-                report = Report(stored_evidence(result), words=True)
-            except FormatError as error:
-                raise FormatError(f"{name}, row {result.get('row')}: {error}") from None
-            subject, toward, away = tally.add(len(self.rows), report, label)
-            self.rows.append(_row(result, report) | {"subject": subject, "toward": toward, "away": away})
-        if not self.rows:
+            report = self._report(result)
+            tally.add(len(self._numbers), report, label)
+            self._numbers.append(result.get("row"))
+            self._sizes.append(len(report.texts))
+        if not self._numbers:
             cause = f"; row {self.left_out[0][0]}: {self.left_out[0][1]}" if self.left_out else ""
             raise FormatError(f"{name} holds no explanation{cause}")
-        labels, self._notes = tally.labels()
-        for index, (label, is_right) in labels.items():
-            self.rows[index] |= {"label": printable(label), "right": is_right}
-        mistakes = Counter((row["label"], row["prediction"]) for row in self.rows if row.get("right") is False)
-        self.labelled, self.right, self.confusions = len(labels), len(labels) - mistakes.total(), mistakes.most_common()
-        self.models, self.pushes = list(tally.models), sorted(tally.pushes.items(), key=lambda pair: -pair[1].rows)
+        self.labels, self._notes = tally.labels()
+        self._mistakes = {index: row[:2] for index, row in self.labels.items() if not row.is_right}
+        self.confusions = Counter(self._mistakes.values()).most_common()
+        self.models = list(tally.models)
+        self.subjects = sorted(tally.subjects.items(), key=lambda pair: -pair[1].rows)
 
     @property
     def lead(self) -> str:
-        if not self.labelled:
-            return f"The results explain {counted(len(self.rows), 'row')}."
-        share = "100%" if self.right == self.labelled else percent(self.right / self.labelled) if self.right else "0%"
-        return f"The model is right on {self.right:,} of {counted(self.labelled, 'row')} ({share})."
+        if not (labelled := len(self.labels)):
+            return f"The results explain {counted(len(self._numbers), 'row')}."
+        right = labelled - len(self._mistakes)
+        share = "100%" if right == labelled else percent(right / labelled) if right else "0%"
+        return f"The model is right on {right:,} of {counted(labelled, 'row')} ({share})."
 
     @property
     def notes(self) -> list[str]:
-        unlabelled = len(self.rows) - self.labelled if self.labelled else 0
-        gaps = ((unlabelled, "with no label"), (len(self.left_out), "with no explanation"))
+        unlabelled = len(self._numbers) - len(self.labels) if self.labels else 0
+        gaps = ((unlabelled, "with no label"), (self.left_out_count, "with no explanation"))
         return [*(f"Not counted: {counted(count, 'row')} {why}." for count, why in gaps if count), *self._notes]
 
     def to_dict(self) -> dict[str, Any]:
+        labelled = len(self.labels)
         return {
             "format_version": 1,
-            "explained": len(self.rows),
-            "left_out": len(self.left_out),
-            "labelled": self.labelled,
-            "accuracy": self.right / self.labelled if self.labelled else None,
-            "mistakes": [row["row"] for row in self.rows if row.get("right") is False],
+            "explained": len(self._numbers),
+            "left_out": self.left_out_count,
+            "labelled": labelled,
+            "accuracy": (labelled - len(self._mistakes)) / labelled if labelled else None,
+            "mistakes": [self._numbers[index] for index in self._mistakes],
             "notes": self.notes,
         }
 
-    def page(self) -> str:
-        most = {"subjects": _MOST_SUBJECTS, "words": _MOST_WORDS, "confusions": _MOST_CONFUSIONS}
-        body = web.fragment("dataset", {"rows": self.rows}, report=self, most=most | {"left_out": _MOST_LEFT_OUT})
+    def page(self, results: Iterable[Mapping[str, Any]], columns: Collection[str]) -> str:
+        """`results` are the same again. Of their input's columns, the page holds only these."""
+        shown, rows = self._shown(), []
+        for index, result in zip(range(max(shown) + 1), filter(_is_explained, results), strict=False):
+            if index in shown:
+                rows.append(_row(result, self._report(result), columns))
+                if (label := self.labels.get(index)) is not None:
+                    rows[-1] |= {"label": printable(label.label), "right": label.is_right}
+        counts = {"shown": len(rows), "explained": len(self._numbers)}
+        body = web.fragment("dataset", {"rows": rows, **counts}, report=self, most=_MOST, **counts)
         return web.document("dataset", self.lead, body)
 
+    def _shown(self) -> set[int]:
+        """A row for each button of the page, and then mistakes and other rows in turn, from all over the file."""
+        firsts = {pair: index for index, pair in reversed(self._mistakes.items())}
+        wanted = [firsts[pair] for pair, _ in self.confusions[: _MOST["confusions"]]]
+        for _, subject in self.subjects[: _MOST["subjects"]]:
+            wanted += [word.first_row for side in subject.strongest() for word in side]
+        others = [index for index in range(len(self._numbers)) if index not in self._mistakes]
+        turns = [enumerate(_spread(rows)) for rows in (list(self._mistakes), others)]
+        wanted += [index for _, index in sorted(pair for turn in turns for pair in turn)]
+        shown, size = set[int](), 0
+        for index in dict.fromkeys(wanted):
+            if len(shown) == MOST_ROWS or (shown and size + self._sizes[index] > MOST_TOKENS):
+                break
+            shown.add(index)
+            size += self._sizes[index]
+        return shown
 
-def _row(result: Mapping[str, Any], report: Report) -> dict[str, Any]:
+    def _report(self, result: Mapping[str, Any]) -> Report:
+        try:
+            return Report(stored_evidence(result), words=True)
+        except FormatError as error:
+            raise FormatError(f"{self.name}, row {result.get('row')}: {error}") from None
+
+
+def _is_explained(result: Mapping[str, Any]) -> bool:
+    return "error" not in result and "too_long" not in result
+
+
+def _spread(rows: Sequence[int]) -> list[int]:
+    """In an order whose every beginning is spread evenly over them: that of the multiples of the golden ratio."""
+    return [rows[place] for place in sorted(range(len(rows)), key=lambda place: place * 0.6180339887498949 % 1)]
+
+
+def _row(result: Mapping[str, Any], report: Report, columns: Collection[str]) -> dict[str, Any]:
     e, view, fields = report.evidence, report.whole, result.get("fields")
-    shown = {str(name): str(value) for name, value in fields.items()} if isinstance(fields, dict) else {}
+    asked = {name: fields.get(name) for name in columns} if isinstance(fields, dict) else {}
+    toward, away = ([text.lower() for text, _ in side] for side in report.leaders(view))
     return {
         "row": result.get("row"),
         "texts": [printable(text.replace("\r\n", "\n"), keep="\n\t") for text in report.texts],
@@ -93,13 +136,16 @@ def _row(result: Mapping[str, Any], report: Report) -> dict[str, Any]:
         "top": report.scale(view),
         "lead": sentences.lead(report, view),
         "more": [sentences.evidence(report, view), sentences.rivals(report, view), sentences.heads(report, view)],
-        "fields": [[printable(name), printable(text[:_LONGEST_FIELD])] for name, text in shown.items() if text],
+        "fields": [[printable(k), printable(str(v)[:_LONGEST_FIELD])] for k, v in asked.items() if v not in (None, "")],
         "prediction": printable(e.prediction.strip()) if isinstance(e, Explanation) else None,
-        "sureness": _sureness(e),
+        "confidence": _confidence(e),
+        "subject": sentences.subject_name(e),
+        "toward": toward,
+        "away": away,
     }
 
 
-def _sureness(e: Evidence) -> float | None:
+def _confidence(e: Evidence) -> float | None:
     """The probability of the prediction, where that is known; for a bare number, the number."""
     if not isinstance(e, Explanation):
         return None

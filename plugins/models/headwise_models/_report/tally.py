@@ -1,8 +1,8 @@
-"""What the results of a dataset add up to: accuracy, mistakes, and the words that lead most often."""
+"""What the results of a dataset add up to: accuracy, mistakes, and the strongest words."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ from headwise_models._text.labels import folded
 
 Words: TypeAlias = list[tuple[str, float]]
 _LISTED = 10
+_MOST_WORDS = 12
+_WORTH_NAMING = 0.25  # of the strongest word's strength
 
 
 def stored_evidence(result: Mapping[str, Any]) -> Evidence:
@@ -31,80 +33,110 @@ def leading_words(e: Evidence) -> tuple[Words, Words]:
     return report.leaders(report.whole)
 
 
-class Verdict(NamedTuple):
+class _Prediction(NamedTuple):
     """What is needed to tell whether a row was right."""
 
     row: int
-    prediction: str
-    prediction_id: int
+    text: str
     cell: Any
 
 
-@dataclass
-class Pushes:
-    """In how many of a target's `rows` each word was among the leaders for it, and against it."""
+class Labelled(NamedTuple):
+    label: str
+    prediction: str
+    is_right: bool
 
+
+class StrongWord(NamedTuple):
+    """A word that is among the leaders of so many `rows`, on the side that the sign of its `strength` gives."""
+
+    text: str
+    strength: float
     rows: int
-    toward: Counter[str]
-    away: Counter[str]
+    first_row: int
+
+
+@dataclass
+class Subject:
+    """The `rows` that explain one target. `words` has, by text and side, a relevance, a count of rows and the first."""
+
+    rows: int = 0
+    words: dict[tuple[str, bool], tuple[float, int, int]] = field(default_factory=dict)
+
+    def add(self, row: int, leaders: Words) -> None:
+        self.rows += 1
+        for key, value in {(text.lower(), value > 0): value for text, value in sorted(leaders, key=_size)}.items():
+            total, count, first = self.words.get(key, (0.0, 0, row))
+            self.words[key] = total + value, count + 1, first
+
+    def strongest(self) -> tuple[list[StrongWord], list[StrongWord]]:
+        """The words toward it, and those away from it.
+
+        A word's strength is its mean relevance where it leads, as if it had also led some rows with none. So neither a
+        word that is common and weak comes first, nor one that is strong once.
+        """
+        found = []
+        for (text, is_toward), (total, count, first) in self.words.items():
+            other, other_count, _ = self.words.get((text, not is_toward), (0.0, 0, 0))
+            if abs(total) > abs(other):
+                strength = (total + other) / (count + other_count + self.rows**0.5 / 2)
+                found.append(StrongWord(text, strength, count, first))
+        found.sort(key=lambda word: -abs(word.strength))
+        named = [word for word in found if abs(word.strength) >= _WORTH_NAMING * abs(found[0].strength)]
+        return [w for w in named if w.strength > 0][:_MOST_WORDS], [w for w in named if w.strength < 0][:_MOST_WORDS]
 
 
 class Tally:
     """Attributes:
-    pushes: by what is explained, as it is named in a sentence.
-    verdicts: for each row that has a label.
+    subjects: by what is explained, as it is named in a sentence.
     """
 
     def __init__(self) -> None:
-        self.pushes = defaultdict[str, Pushes](lambda: Pushes(0, Counter(), Counter()))
-        self.verdicts, self.models = list[Verdict](), dict[str, None]()
+        self.subjects, self.models = defaultdict[str, Subject](Subject), dict[str, None]()
+        self._predictions = list[_Prediction]()  # of each row that has a label
         self._names, self._ids = dict[str, str](), dict[int, str]()  # labels that were seen, by their folded names
         self._are_labels = self._has_all_labels = False
 
-    def add(self, row: int, report: Report, label: Any) -> tuple[str, list[str], list[str]]:
-        """Return what the row explains, and its leading words each way."""
-        e, subject = report.evidence, sentences.subject_name(report.evidence)
-        toward, away = ([*dict.fromkeys(text.lower() for text, _ in side)] for side in report.leaders(report.whole))
-        self.models[report.caption], pushes = None, self.pushes[subject]
-        pushes.rows += 1
-        pushes.toward.update(toward)
-        pushes.away.update(away)
+    def add(self, row: int, report: Report, label: Any) -> None:
+        e, (toward, away) = report.evidence, report.leaders(report.whole)
+        self.models[report.caption] = None
+        self.subjects[sentences.subject_name(e)].add(row, toward + away)
         unlabelled = ("", "-1") if getattr(e, "target_kind", "") == "label" and "-1" not in _names(e) else ("",)
         if label is not None and str(label).strip() not in unlabelled:
             self._note(row, e, label)
-        return subject, toward, away
 
-    def labels(self) -> tuple[dict[int, tuple[str, bool]], list[str]]:
+    def labels(self) -> tuple[dict[int, Labelled], list[str]]:
         """By row, its label and whether the model agrees; and notes on how the labels were read."""
-        read, numbers, strangers = {}, dict[int, str](), Counter[str]()
-        for verdict in self.verdicts:
-            text = str(verdict.cell).strip()
-            name, number = self._names.get(folded(text)), _whole_number(verdict.cell)
+        read, numbers, unknown = {}, dict[int, str](), Counter[str]()
+        for row, prediction, cell in self._predictions:
+            text = str(cell).strip()
+            name, number = self._names.get(folded(text)), _whole_number(cell)
             if name is None and number in self._ids and (self._are_labels or self._ids[number] == f"<{number}>"):
                 name = numbers[number] = self._ids[number]
             if name is None and self._are_labels:
-                strangers[text] += 1
-            read[verdict.row] = name or text, folded(name or text) == folded(verdict.prediction)
-        ours, given = _some(dict.fromkeys(self._names.values())), {_whole_number(v.cell) for v in self.verdicts}
+                unknown[text] += 1
+            read[row] = Labelled(name or text, prediction, folded(name or text) == folded(prediction))
+        ours, given = _some(dict.fromkeys(self._names.values())), {_whole_number(p.cell) for p in self._predictions}
         if self._has_all_labels and numbers and 0 not in given and len(self._names) in given:
             raise ConfigError(f"the label column seems to count from 1, but the model counts {ours} from 0; use names")
-        if read and strangers.total() == len(read) and self._has_all_labels:
-            raise ConfigError(f"the label column holds {_some(strangers)}, but the model's labels are {ours}")
+        if read and unknown.total() == len(read) and (self._has_all_labels or not _are_numbers(unknown)):
+            are = "are" if self._has_all_labels else "include"
+            raise ConfigError(f"the label column holds {_some(unknown)}, but the model's labels {are} {ours}")
         notes = []
         if numbers and self._are_labels:
             meanings = listed([f"{number} is {quoted(name)}" for number, name in sorted(numbers.items())[:_LISTED]])
             notes.append(f"Numbers are read as the model's own indices: {meanings}.")
-        if strangers:
+        if unknown:
             whose = "of the model's" if self._has_all_labels else "that these results name"
-            rows = counted(strangers.total(), "row")
-            notes.append(f"Counted as mistakes: {rows} with no label {whose}, but {_some(strangers)}.")
+            rows = counted(unknown.total(), "row")
+            notes.append(f"Counted as mistakes: {rows} with no label {whose}, but {_some(unknown)}.")
         return read, notes
 
     def _note(self, row: int, e: Evidence, label: Any) -> None:
         if not isinstance(e, Explanation) or sentences.is_number(e):
             what = "scores" if isinstance(e, Explanation) else "whole answers"
             raise ConfigError(f"a label is compared with a predicted label, token or span, and these explain {what}")
-        self.verdicts.append(Verdict(row, e.prediction.strip(), e.prediction_id, label))
+        self._predictions.append(_Prediction(row, e.prediction.strip(), label))
         self._are_labels = e.target_kind == "label"
         self._has_all_labels = self._are_labels and 0 < len(e.rivals) < 5
         self._ids |= {e.prediction_id: e.prediction, e.target_id: e.target}
@@ -112,6 +144,14 @@ class Tally:
             self._ids[1 - e.target_id] = e.rivals[0][0]
         for name in (e.prediction, e.target, *(name for name, _ in e.rivals if self._are_labels)):
             self._names.setdefault(folded(name), name.strip())
+
+
+def _size(word: tuple[str, float]) -> float:
+    return abs(word[1])
+
+
+def _are_numbers(cells: Iterable[str]) -> bool:
+    return all(_whole_number(cell) >= 0 for cell in cells)
 
 
 def _names(e: Any) -> list[str]:

@@ -42,6 +42,11 @@ def _render(template: str, /, **values: Any) -> str:
     return _environment().get_template(template).render(**values)
 
 
+def _without_controls(value: Any) -> Any:
+    """Every text that a template writes goes through this. The marks of `isolated` stay."""
+    return printable(value, keep="\n\t\u2068\u2069") if type(value) is str else value
+
+
 def _lines(text: str) -> str:
     return printable(text.replace("\r\n", "\n"), keep="\n\t")
 
@@ -70,6 +75,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
+        finalize=_without_controls,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

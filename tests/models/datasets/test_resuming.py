@@ -5,13 +5,15 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import headwise as hw
-from datasets_io.files import results, write, write_prompts
 from headwise_models import DatasetSummary, explain_dataset, load
+from headwise_models._datasets.results import open_results
+from models.datasets.files import results, write, write_prompts
 from support import ROOT
 
 OUTPUT = Path("out.jsonl")
@@ -159,3 +161,15 @@ def test_results_of_version_1_still_resume():
     old, new = json.loads(written.splitlines()[2]), results()[2]
     assert old.keys() <= new.keys()
     np.testing.assert_allclose(new["relevance"], old["relevance"], rtol=1e-4)
+
+
+def test_where_there_are_no_locks_a_second_writer_is_noticed(monkeypatch):
+    def no_locks(*_, **__):
+        raise OSError("no locks available")
+
+    monkeypatch.setattr(filelock, "lock_descriptor", no_locks)
+    with open_results("out.jsonl", {}, False) as first, open_results("out.jsonl", {}, False) as second:
+        first.append(["{}"])
+        with pytest.raises(hw.FileError, match="something else is writing"):
+            second.append(["[]"])
+    assert OUTPUT.read_text() == "{}\n"

@@ -21,7 +21,7 @@ def is_array(file: TextIO, path: str) -> bool:
 
 
 def entries(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
-    """The text of each, and the line on which it starts. Past a fault of syntax, no entry can be told from the next."""
+    """The text of each, and the line on which it starts. Past a syntax error, no entry can be told from the next."""
     text = _Window(file, path)
     with read_errors(path, encoding):
         text.take("[")
@@ -31,7 +31,7 @@ def entries(file: TextIO, path: str, encoding: str) -> Iterator[Line]:
                 text.take(",")
         text.take("]")
         if text.following():
-            raise text.fault("more follows the array; give one array of rows, or one object on each line")
+            raise text.error("more follows the array; give one array of rows, or one object on each line")
 
 
 class _Window:
@@ -53,7 +53,7 @@ class _Window:
 
     def take(self, mark: str) -> None:
         if (found := self.following()) != mark:
-            raise self.fault(f"it is not JSON: expected {mark!r}, found {found or 'the end of the file'!r}")
+            raise self.error(f"it is not JSON: expected {mark!r}, found {found or 'the end of the file'!r}")
         self._go(self._place + 1)
 
     def value(self) -> str:
@@ -61,15 +61,15 @@ class _Window:
         try:
             end = _DECODER.raw_decode(self._text, start)[1]
         except RecursionError:
-            raise self.fault("its values are nested too deeply to be read") from None
+            raise self.error("its values are nested too deeply to be read") from None
         except json.JSONDecodeError as error:
             self._go(error.pos)
             or_long = "" if self._ended else f", or a row has more than {MOST_CHARACTERS:,} characters"
-            raise self.fault(f"it is not JSON ({error.msg.removesuffix(' at')}){or_long}") from None
+            raise self.error(f"it is not JSON ({error.msg.removesuffix(' at')}){or_long}") from None
         self._go(end)
         return self._text[start:end]
 
-    def fault(self, cause: str) -> FormatError:
+    def error(self, cause: str) -> FormatError:
         return FormatError(f"{self._path}, line {self.line}: {cause}")
 
     def _go(self, place: int) -> None:

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import headwise as hw
-from datasets_io.files import results, write
 from headwise_models import explain_dataset
-from headwise_models._datasets.reading import PromptFile
+from headwise_models._datasets.prompt_file import PromptFile
+from models.datasets.files import results, write
 
 ROWS = [{"id": 1, "prompt": "a, [b]"}, {"id": 2, "prompt": 'é "c"\n'}]
 

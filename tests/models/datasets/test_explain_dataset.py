@@ -1,21 +1,24 @@
+import functools
 import gc
 import itertools
 import json
 import shutil
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise as hw
-from datasets_io.files import results, write, write_prompts
 from headwise_models import DatasetSummary, explain_dataset, load
 from headwise_models._datasets.batching import TOKENS_PER_ROW, batches
-from headwise_models._datasets.reading import Row
+from headwise_models._datasets.prompt_file import Row
+from models.datasets.files import results, write, write_prompts
 from support import relative_error, run_command
 from tiny_models import save_byte_tokenizer, save_random
 
@@ -179,3 +182,46 @@ def test_memory_does_not_grow_with_the_number_of_prompts(model, monkeypatch):
     explain_dataset(model, write("in.txt", "abcdefgh\n" * 700), "out.jsonl")
     tracemalloc.stop()
     assert (held[1] - held[0]) / (32 * 16) < 50  # bytes for each row between them; to keep a row takes over 200
+
+
+class CupyOutOfMemoryError(MemoryError):
+    pass
+
+
+def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: np.empty(1 << 60, np.uint8),
+        lambda: torch.empty(1 << 60, dtype=torch.uint8),
+        lambda: fail(torch.OutOfMemoryError("HIP has no room")),
+        lambda: fail(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")),
+        lambda: fail(CupyOutOfMemoryError()),
+    ],
+)
+def test_a_row_that_runs_out_of_memory_costs_only_itself(model, monkeypatch, allocate):
+    explain_batch, arrays = model.explain_batch, []
+
+    @functools.wraps(explain_batch)
+    def limited(prompts, **options):
+        assert not any(array() is not None for array in arrays)  # the failed attempt has let go of its own
+        if "huge" in prompts or len(prompts) > 2:
+            arrays.append(weakref.ref(_held := np.zeros(1)))
+            allocate()
+        return explain_batch(prompts, **options)
+
+    monkeypatch.setattr(model, "explain_batch", limited)
+    write("in.txt", "ab\ncd\n\nhuge\nef\ngh\n")
+    assert explain_dataset(model, "in.txt", "out.jsonl") == DatasetSummary(rows=5, resumed=0, bad=1)
+    assert (results()[2]["line"], "ran out of memory" in results()[2]["error"]) == (4, True)
+    assert explain_dataset(model, "in.txt", "out.jsonl").resumed == 5
+
+
+def test_another_failure_stops_the_run(model, monkeypatch):
+    broken = functools.wraps(model.explain_batch)(lambda *_, **__: fail(RuntimeError("device lost")))
+    monkeypatch.setattr(model, "explain_batch", broken)
+    with pytest.raises(RuntimeError, match="device lost"):
+        explain_dataset(model, write("in.txt", "ab\n"), "out.jsonl")

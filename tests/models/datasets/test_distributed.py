@@ -5,10 +5,10 @@ import torch
 from torch.distributed.distributed_c10d import BackendConfig
 
 import headwise as hw
-from datasets_io.files import write, write_prompts
-from datasets_io.launching import torchrun
 from headwise_models import explain_dataset
-from headwise_models._datasets.ranks import message_device, own_device
+from headwise_models._datasets.distributed import message_device, own_device
+from models.datasets.files import write, write_prompts
+from models.datasets.launching import torchrun
 
 # Notes how many prompts each rank explains, and ends with two runs that must stop on both ranks.
 SCRIPT = """
@@ -25,7 +25,7 @@ inner = model.explain_batch
 def counted(prompts, **options):
     seen.extend(prompts)
     if rank == 1 and options.get("score") == "logit":
-        raise MemoryError("no room")
+        raise hw.StateError("no room")
     return inner(prompts, **options)
 
 model.explain_batch = counted

@@ -6,10 +6,10 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from headwise_models._datasets.reading import Row
+from headwise_models._datasets.prompt_file import Row
 
 
-class Stored(NamedTuple):
+class StoredResult(NamedTuple):
     """A record that starts on `line`. It has no `result` if it is unreadable, and no `end` if it is cut short."""
 
     line: int
@@ -17,13 +17,13 @@ class Stored(NamedTuple):
     end: int | None
 
 
-class Layout(ABC):
+class ResultFormat(ABC):
     @abstractmethod
     def opens(self, start: bytes) -> bool:
         """Whether a file that starts so is one of these, even if it was cut short."""
 
     @abstractmethod
-    def records(self, file: BinaryIO) -> Iterator[Stored]: ...
+    def records(self, file: BinaryIO) -> Iterator[StoredResult]: ...
 
     @abstractmethod
     def encode(self, lines: Sequence[str], are_first: bool) -> bytes:
@@ -33,20 +33,25 @@ class Layout(ABC):
     def difference(self, result: Mapping[str, Any], row: Row) -> str | None:
         """What shows that `result` is not that of `row`, if anything."""
 
-    def expect(self, row: Row) -> None:  # noqa: B027
-        """Hear of a row before its result comes."""
+    def is_outgrown(self, file: BinaryIO) -> bool:
+        """Whether `file` lacks a column that the results which were encoded last have."""
+        return False
+
+    def rewrite(self, file: BinaryIO, copy: BinaryIO) -> None:
+        """Copy an outgrown file, with those columns added."""
+        raise NotImplementedError
 
 
-class JsonLines(Layout):
+class JsonLines(ResultFormat):
     _OPENING = b'{"results_version": '
 
     def opens(self, start: bytes) -> bool:
         return self._OPENING.startswith(start.removeprefix(BOM_UTF8)[: len(self._OPENING)])
 
-    def records(self, file: BinaryIO) -> Iterator[Stored]:
+    def records(self, file: BinaryIO) -> Iterator[StoredResult]:
         for number, line in enumerate(iter(file.readline, b""), 1):
             if line.strip():
-                yield Stored(number, parsed(line), file.tell() if line.endswith(b"\n") else None)
+                yield StoredResult(number, parsed(line), file.tell() if line.endswith(b"\n") else None)
 
     def encode(self, lines: Sequence[str], are_first: bool) -> bytes:
         return "".join(f"{line}\n" for line in lines).encode()

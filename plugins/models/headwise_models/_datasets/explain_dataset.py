@@ -12,9 +12,9 @@ from headwise import ConfigError, HeadwiseError, StateError
 from headwise.checks import whole_number
 from headwise.services import PathLike, printable, progress
 from headwise_models._datasets.batching import batches, windows
+from headwise_models._datasets.distributed import Ranks, joined_ranks
 from headwise_models._datasets.explainer import RowExplainer
-from headwise_models._datasets.ranks import Ranks, joined_ranks
-from headwise_models._datasets.reading import PromptFile, Row
+from headwise_models._datasets.prompt_file import PromptFile, Row
 from headwise_models._datasets.results import Results, open_results
 
 BATCH_SIZE = 16
@@ -54,11 +54,11 @@ def explain_dataset(
 
     Args:
         model: any that reads text, from `load`.
-        input: text lines, JSON, JSON Lines, CSV or TSV; "-" is standard input.
+        input: text lines, JSON, JSON Lines, CSV, TSV or Parquet; "-" is standard input.
         output: a table if it ends in .csv or .tsv, or else JSON Lines. None is standard output.
         column: where the prompt is; by default "prompt" or "text", in any letter case.
-        input_format: "text", "json", "jsonl", "csv" or "tsv"; by default the file's extension says.
-        ids: the prompts, and the targets in a column, are token ids written as text.
+        input_format: "text", "json", "jsonl", "csv", "tsv", "unquoted" or "parquet"; by default the extension says.
+        ids: numbers in the prompts, and in the columns of targets, are token ids.
         batch_size: the most prompts in one pass. Those of more than 64 tokens count for more than one.
         overwrite: replace whatever `output` holds, in place of going on from it.
         distributed: share the work among the ranks of torch.distributed, each of which must make this call.
@@ -83,11 +83,12 @@ def explain_dataset(
                 if run != explainer.run:
                     raise ConfigError(f"rank {rank} has another model or other options than rank 0")
             _check_apart(source.path, path)
-            with source.rows() as rows:
-                explainer.choices.check_columns(first := next(rows), source.path)
+            with source.rows() as unchecked:
+                first = next(rows := explainer.choices.checked(unchecked, source.path))
+                total = source.count()
                 with (
                     open_results(path, explainer.run, overwrite) as results,
-                    progress("explaining", source.count(), unit="rows") as step,
+                    progress("explaining", total, unit="rows") as step,
                 ):
                     jobs = _jobs(chain([first], rows), results, batch_size, explainer, step)
                     summary = _write_in_order(ranks.map(work, jobs), results, source.path, step)

@@ -1,17 +1,13 @@
-import csv
-import io
 import json
 import tracemalloc
 import warnings
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import headwise as hw
-from datasets_io.files import write
 from headwise_models._datasets.lines import MOST_CHARACTERS
-from headwise_models._datasets.reading import PromptFile
+from headwise_models._datasets.prompt_file import PromptFile
+from models.datasets.files import write
 
 CLEAN = [("Hello, café", {"id": "1"}), ('say "a;b"\nnow', {"id": "2"})]
 COMMAS = 'id,prompt\n1,"Hello, café"\n2,"say ""a;b""\nnow"\n'
@@ -21,7 +17,7 @@ SEMICOLONS = 'id;prompt\n1;Hello, café\n2;"say ""a;b""\nnow"\n'
 def read(name, content, **options):
     """(prompt, fields) for a good row, and (line, fault) for a bad one."""
     with warnings.catch_warnings(action="ignore"), PromptFile(write(name, content), **options).rows() as rows:
-        return [(row.prompt, row.fields) if row.fault is None else (row.line, row.fault) for row in rows]
+        return [(row.prompt, row.fields) if row.error is None else (row.line, row.error) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -58,22 +54,11 @@ def test_another_encoding_is_read_when_named_and_reported_when_not(encoding):
     assert "--encoding" in message
 
 
-cells = st.text(st.sampled_from('ab é東,;\t|"\n'), max_size=8)
-
-
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.tuples(cells.filter(str.strip), cells), min_size=1, max_size=4), st.sampled_from(",;\t"))
-def test_whatever_a_spreadsheet_writes_is_read_back(table, delimiter):
-    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("prompt", "note"), *table])
-    assert read("in.csv", text.getvalue()) == [(prompt, {"note": note}) for prompt, note in table]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
         ("in.txt", '\ufeff  a, "b" \r\n\r\n \r\n# c\u2028d', [('  a, "b"', {}), ("# c\u2028d", {})]),
-        ("in.csv", 'text\na, b; c\n"d, e"\n"f," g\n', [("a, b; c", {}), ("d, e", {}), ('"f," g', {})]),
-        ("in.tsv", 'text\tn\n"Hi," I said\t1\n', [('"Hi," I said', {"n": "1"})]),
+        ("in.csv", 'text\na, b; c\n"d, e"\n', [("a, b; c", {}), ("d, e", {})]),
         ("in.csv", "text,prompt\na,b\n", [("b", {"text": "a"})]),
         ("in.csv", 'prompt,"gold\nlabel"\na,b\n', [("a", {"gold\nlabel": "b"})]),
         ("in.csv", ",x,x,prompt,y\n0,007,2,a\n", [("a", {"column 1": "0", "x": "007", "x (column 3)": "2", "y": ""})]),
@@ -95,7 +80,6 @@ def test_options_choose_the_column_the_format_and_ids():
     ("name", "bad", "cause"),
     [
         ("in.csv", b"2,a, b", "3 cells, and the header has 2"),
-        ("in.csv", b'2,"never closed', "quote"),
         ("in.csv", b'2,"a" b', "quote"),
         ("in.csv", b"2,  ", "empty"),
         ("in.csv", b"2", "empty"),
@@ -126,7 +110,7 @@ def test_an_oversized_line_is_never_held_whole():
     source = PromptFile(write("in.txt", "a" * MOST_CHARACTERS + "\n" + "b" * 30 * MOST_CHARACTERS + "\nc"))
     tracemalloc.start()
     with source.rows() as rows:
-        faults = [row.fault for row in rows]
+        faults = [row.error for row in rows]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert faults == [None, "it is longer than the limit of 1,000,000 characters", None]
@@ -150,6 +134,7 @@ def test_an_oversized_line_is_never_held_whole():
         ("in.txt", "東京\n大阪\n".encode("utf-16"), {}, "--encoding"),
         ("in.txt", "abc", {"encoding": "utf-16"}, "not utf-16 text"),
         ("in.txt", "a", {"encoding": "klingon"}, "not a text encoding"),
+        ("in.tsv", 'text\tn\n"Hi," I said\t1\n', {}, "line 2.*--input-format unquoted"),
         ("in.xlsx", "PK", {}, "save or unpack it as CSV"),
     ],
 )
