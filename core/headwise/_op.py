@@ -105,7 +105,7 @@ class Op:
 
     def _checked(self, signals: Signals, count: int) -> Signals:
         """A bare array would otherwise be taken apart along its batch."""
-        if not isinstance(signals, tuple | list) or len(signals) != count:
+        if not isinstance(signals, (tuple, list)) or len(signals) != count:
             raise UnsupportedRuleError(
                 f"the way back through {type(self).__name__} must return a tuple with an entry for each of its {count} "
                 f"inputs, got a {type(signals).__name__}"

@@ -97,13 +97,24 @@ class _Scope(NamedTuple):
     def inner(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name and name else self.name or name
 
+    def stage(self, name: str | None, op: Op, role: Role | None, inputs: Sequence[Value | None]) -> Stage:
+        """That of an op which is about to run, with no axes yet."""
+        own, source = self.name, 0
+        if name or self.is_stage or not own:
+            own = self.inner(name or type(op).__name__.removesuffix("Op").lower())
+        for value in inputs:
+            if value is not None and value._stage is not _UNKNOWN:
+                source = value._stage.source
+                break
+        return Stage(own, role or (None if name else self.role) or _UNKNOWN.role, self.layer, (), source)
+
 
 class _Entry(NamedTuple):
     stage: Stage
     op: Op
     rule: Rule | None
-    inputs: tuple[int | None, ...]
-    shapes: tuple[tuple[int, ...] | None, ...]
+    inputs: Sequence[Any]  # slots, with None for a constant or an absent input
+    shapes: Sequence[Any]
     outputs: range
 
 
@@ -174,44 +185,47 @@ class Tape:
 
         `axes` are by default those of the first input that has the output's rank.
         """
-        if not self.recording and not self.observers:
+        if not (self.recording or self.observers):
             return Value(self._forward(op, values))
         return self.apply_many(name, op, *values, role=role, axes=axes)[0]
 
     def apply_many(
         self, name: str | None, op: Op, *values: Value | None, role: Role | None = None, axes: Axes | None = None
     ) -> list[Value]:
-        if op._recorded or not all(value is None or isinstance(value, Value) for value in values):
-            raise ConfigError(
-                f"apply takes a new {type(op).__name__} for each call, and inputs that are values of the tape: "
-                "tape.parameter(p) for a parameter, and Value(array) for a constant"
-            )
-        stage, rule = _UNKNOWN, None
-        if self.observers and name is not None:
-            is_nameless = not name and (self._scope.is_stage or not self._scope.name)
-            own = self._scope.inner(type(op).__name__.removesuffix("Op").lower() if is_nameless else name)
-            stage = Stage(own, role or (None if name else self._scope.role) or Role.OTHER, self._scope.layer)
-            rule = next(filter(None, (each.rule(own, stage.role, op) for each in self.observers)), None)
-            stage = stage._replace(source=next((v._stage.source for v in values if v and v._stage is not _UNKNOWN), 0))
-            for observer in self.observers:
+        for value in values:  # plain loops, here and on the way back: on a short prompt, this is much of the time
+            if op._recorded or not (value is None or isinstance(value, Value)):
+                raise ConfigError(
+                    f"apply takes a new {type(op).__name__} for each call, and inputs that are values of the tape: "
+                    "tape.parameter(p) for a parameter, and Value(array) for a constant"
+                )
+        observers, stage, rule = () if name is None else self.observers, _UNKNOWN, None
+        if observers:
+            stage = self._scope.stage(name, op, role, values)
+            for observer in observers:
+                rule = rule or observer.rule(stage.name, stage.role, op)
+            for observer in observers:
                 values = tuple(observer.before(self, stage, op, values))
         usual = self.keeps_everything
         self.keeps_everything = usual or (self.recording and rule is not None)  # a rule may ask for the true gradient
         result = self._forward(op, values)
         self.keeps_everything = usual
-        arrays = result if isinstance(result, tuple) else (result,)
-        slots = range(self._slots, self._slots + len(arrays))
-        outputs = shown = [self.input(array) for array in arrays]
+        first, outputs = self._slots, []
+        for array in result if isinstance(result, tuple) else (result,):
+            outputs.append(Value(array, self._slots))
+            self._slots += 1
         if self.observers:
             stage = _described(stage, op, values, outputs, axes)
         if self.recording:
-            inputs = tuple(None if value is None else value._slot for value in values)
-            shapes = tuple(None if value is None else value.shape for value in values)
-            self._entries.append(_Entry(stage, op, rule, inputs, shapes, slots))
+            inputs, shapes = [], []
+            for value in values:
+                inputs.append(value and value._slot)
+                shapes.append(value and value.data.shape)
+            self._entries.append(_Entry(stage, op, rule, inputs, shapes, range(first, self._slots)))
             op._recorded = True
-        for observer in self.observers if stage.name else ():
-            shown = [observer.forward(self, stage, op, values, output) for output in shown]
-            for output in shown:
+        shown = outputs.copy()
+        for observer in observers:
+            for index, output in enumerate(shown):
+                shown[index] = output = observer.forward(self, stage, op, values, output)
                 output._stage = stage
         if self.recording and (rule is not None or op._reads_arrays(usual)):
             op.operands = [None if value is None else value.data for value in values]
@@ -282,20 +296,21 @@ class Tape:
         arrived: dict[int | None, Array] = {}
         residuals = self._residual_sums() if config.residual_gamma and kind is not Pass.GRADIENT else ()
 
-        def add(slot: int | None, signal: Array | None) -> None:
-            if signal is not None and slot in wanted:  # at a fork, the branches add up
-                arrived[slot] = arrived[slot] + signal if slot in arrived else signal
+        def add(slots: Sequence[int | None], signals: Sequence[Array | None]) -> None:
+            for slot, signal in zip(slots, signals, strict=True):
+                if signal is not None and slot in wanted:  # at a fork, the branches add up
+                    arrived[slot] = arrived[slot] + signal if slot in arrived else signal
 
-        for value, signal in seeds:
-            add(value._slot, signal)
-        for entry in reversed(self._entries):
-            signals = tuple(arrived.get(slot) if slot in asked else arrived.pop(slot, None) for slot in entry.outputs)
-            if any(signal is not None for signal in signals) and not wanted.isdisjoint(entry.inputs):
+        with self.backend.guard():
+            add([value._slot for value, _ in seeds], [signal for _, signal in seeds])
+            for entry in reversed(self._entries):
+                if arrived.keys().isdisjoint(entry.outputs):
+                    continue
+                signals = [arrived.get(slot) if slot in asked else arrived.pop(slot, None) for slot in entry.outputs]
                 walk.wants = [slot in wanted for slot in entry.inputs]
-                walk.residual_gamma = config.residual_gamma if entry.op in residuals else 0.0
-                with self.backend.guard():
-                    for slot, signal in zip(entry.inputs, self._back(walk, entry, signals), strict=True):
-                        add(slot, signal)
+                if True in walk.wants:
+                    walk.residual_gamma = config.residual_gamma if entry.op in residuals else 0.0
+                    add(entry.inputs, self._back(walk, entry, tuple(signals)))
 
         def nothing(source: Value) -> Array:
             return self.backend.xp.zeros_like(source.data if kind is Pass.GRADIENT else self.backend.widen(source.data))
@@ -323,23 +338,25 @@ class Tape:
 
     def _forward(self, op: Op, values: Sequence[Value | None]) -> Any:
         with self.backend.guard():
-            return op.forward(self, *[None if value is None else value.data for value in values])
+            return op.forward(self, *[value and value.data for value in values])
 
     def _back(self, walk: Walk, entry: _Entry, signals: Signals) -> Signals:
-        stage, op, observers = entry.stage, entry.op, self.observers if entry.stage.name else ()
-        for observer in reversed(observers):
+        stage, op, observers = entry.stage, entry.op, self.observers[::-1] if entry.stage.name else ()
+        for observer in observers:
             observer.arriving(walk, stage, op, signals)
         if entry.rule is None or walk.kind is Pass.GRADIENT:
-            signals = getattr(op, walk.kind.value)(walk, *signals)
+            signals = getattr(op, walk.kind._value_)(walk, *signals)
         else:
             chosen = partial(_under, entry.rule, op)
             signals = op._exact(chosen, walk, signals) if walk.kind is Pass.RELEVANCE else chosen(walk, *signals)
-        for signal, shape, wanted in zip(
-            op._checked(signals, len(entry.inputs)), entry.shapes, walk.wants, strict=True
-        ):
-            if wanted and signal is not None and tuple(signal.shape) != shape:
+        for index, signal in enumerate(op._checked(signals, len(entry.inputs))):
+            if (
+                signal is not None
+                and walk.wants[index]
+                and tuple(signal.shape) != (shape := tuple(entry.shapes[index]))
+            ):
                 raise ShapeError(f"{type(op).__name__} gave a signal of shape {tuple(signal.shape)} to one of {shape}")
-        for observer in reversed(observers):
+        for observer in observers:
             signals = observer.leaving(walk, stage, op, signals)
         return signals
 
@@ -372,10 +389,13 @@ def _under(rule: Rule, op: Op, walk: Walk, *signals: Array) -> Signals:
 
 def _described(stage: Stage, op: Op, inputs: Sequence[Value | None], outputs: list[Value], axes: Axes | None) -> Stage:
     """`stage` with the axes and the source that follow from the inputs. The outputs are given it too."""
-    known = [value._stage for value in inputs if value is not None and value._stage is not _UNKNOWN]
-    if axes is None:
-        axes = next((op._axes(each.axes) for each in known if len(each.axes) == outputs[0].data.ndim), ())
-    stage = stage._replace(axes=axes, source=known[0].source if known else 0)
+    source, rank = None, outputs[0].data.ndim
+    for value in inputs:
+        if value is not None and (known := value._stage) is not _UNKNOWN:
+            source = known.source if source is None else source
+            if axes is None and len(known.axes) == rank:
+                axes = op._axes(known.axes)
+    stage = Stage(stage.name, stage.role, stage.layer, axes or (), source or 0)
     for output in outputs:
         output._stage = stage
     return stage

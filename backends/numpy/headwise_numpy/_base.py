@@ -9,6 +9,7 @@ import numpy as np
 
 from headwise.backend import Array, NarrowWeight, ReferenceBackend, TiledBackend
 from headwise_numpy._loader import LOADER
+from headwise_numpy._namespace import Namespace
 from headwise_numpy._threads import ThreadPool
 
 _T = TypeVar("_T")
@@ -18,6 +19,8 @@ shared_pool = cache(ThreadPool)
 
 
 class NumpyBase(TiledBackend, ReferenceBackend):
+    xp = Namespace()
+
     def __init__(self) -> None:
         self._pool = shared_pool()
 

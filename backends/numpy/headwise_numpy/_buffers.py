@@ -1,6 +1,7 @@
 """Reuses the memory of large arrays. The system takes freed memory back, and filling it anew costs a fault a page."""
 
 import math
+import operator
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -10,18 +11,19 @@ import numpy as np
 
 from headwise.backend import Array
 
-_LEAST_BYTES, MOST_IDLE_BYTES = 1 << 18, 1 << 29
+_LEAST_BYTES, MOST_IDLE_BYTES = 1 << 17, 1 << 29
 _CACHE_LINE = 64
 _FLOAT32 = np.dtype(np.float32)
 
-# By size. It has no lock, since an array may die at any point of any thread; each change is one atomic step.
-_idle: dict[int, list[Array]] = {}
+# There is no lock, since an array may die at any point of any thread; each change is one atomic step.
+_idle: dict[int, list[memoryview]] = {}  # by size
+_lent: dict[int, tuple[object, memoryview]] = {}  # by the id of a weak reference to the array that has the memory
 _recent: deque[int] = deque(maxlen=32)  # the sizes last asked for: about two layers' worth
 
 
-def empty(shape: Sequence[int], dtype: Any) -> Array:
+def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`. A large array starts on a cache line, and its memory is kept once it and its views are gone."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * dtype.itemsize
     if size < _LEAST_BYTES:
         return np.empty(shape, dtype)
     _recent.append(size)
@@ -29,10 +31,11 @@ def empty(shape: Sequence[int], dtype: Any) -> Array:
         memory = _idle[size].pop()
     except LookupError:
         _let_go()
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-        memory = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
-    owner = np.frombuffer(memory.data, dtype)  # through a memoryview, so that views hold on to `owner`
-    weakref.finalize(owner, _keep, memory).atexit = False
+        fresh = np.empty(size + _CACHE_LINE, np.uint8)
+        memory = fresh[-fresh.ctypes.data % _CACHE_LINE :][:size].data
+    owner = np.frombuffer(memory, dtype)  # through a memoryview, so that views hold on to `owner`
+    watcher = weakref.ref(owner, _keep)
+    _lent[id(watcher)] = watcher, memory
     return owner.reshape(shape)
 
 
@@ -49,12 +52,14 @@ def aligned_zeros(count: int) -> Array:
 
 
 def idle_bytes() -> int:
-    return sum(size * len(spare) for size, spare in _idle.copy().items())
+    idle = _idle.copy()
+    return int(sum(map(operator.mul, idle, map(len, idle.values()))))
 
 
-def _keep(memory: Array) -> None:
-    if idle_bytes() + memory.size <= MOST_IDLE_BYTES:
-        _idle.setdefault(memory.size, []).append(memory)
+def _keep(watcher: object) -> None:
+    _, memory = _lent.pop(id(watcher))
+    if idle_bytes() + len(memory) <= MOST_IDLE_BYTES:
+        _idle.setdefault(len(memory), []).append(memory)
 
 
 def _let_go() -> None:

@@ -9,6 +9,8 @@ from headwise._stages import Axes
 from headwise._tape import Tape, Value
 from headwise.backend import Array
 
+_SWAP = (0, 2, 1, 3)  # heads and tokens
+
 
 class LayoutOp(Op):
     """An op that only moves elements, so that `gradient` carries every kind of signal."""
@@ -46,6 +48,28 @@ class _Permute(LayoutOp):
 
     def _axes(self, axes: Axes) -> Axes:
         return tuple(axes[axis] for axis in self.axes)
+
+
+class _SplitHeads(LayoutOp):
+    def __init__(self, heads: int) -> None:
+        self.heads = heads
+
+    def forward(self, tape: Tape, x: Array) -> Array:
+        xp, self.before = tape.backend.xp, tuple(x.shape)
+        return xp.permute_dims(xp.reshape(x, (*self.before[:2], self.heads, -1)), _SWAP)
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        return (walk.backend.xp.reshape(walk.backend.xp.permute_dims(grad, _SWAP), self.before),)
+
+
+class _MergeHeads(LayoutOp):
+    def forward(self, tape: Tape, x: Array) -> Array:
+        xp, (batch, heads, length, width) = tape.backend.xp, x.shape
+        self.split = (batch, length, heads, width)
+        return xp.reshape(xp.permute_dims(x, _SWAP), (batch, length, -1))
+
+    def gradient(self, walk: Walk, grad: Array) -> Signals:
+        return (walk.backend.xp.permute_dims(walk.backend.xp.reshape(grad, self.split), _SWAP),)
 
 
 class _Narrow(LayoutOp):
@@ -147,10 +171,10 @@ def split_heads(tape: Tape, x: Value, heads: int) -> Value:
     axes = (rows, "heads", tokens, "width") if rows else ()
     if length == 1:  # moving an axis of one moves nothing
         return reshape(tape, x, batch, heads, 1, -1, axes=axes)
-    return tape.apply(None, _Permute((0, 2, 1, 3)), reshape(tape, x, batch, length, heads, -1), axes=axes)
+    return tape.apply(None, _SplitHeads(heads), x, axes=axes)
 
 
 def merge_heads(tape: Tape, x: Value) -> Value:
     """(N, H, L, D) -> (N, L, H * D)."""
     (batch, _, length, _), axes = x.shape, x._stage.axes[:1] + x._stage.axes[2:]
-    return reshape(tape, x if length == 1 else permute(tape, x, 0, 2, 1, 3), batch, length, -1, axes=axes)
+    return tape.apply(None, _Reshape((batch, 1, -1)) if length == 1 else _MergeHeads(), x, axes=axes)

@@ -110,6 +110,8 @@ class ArrayLibrary(ABC):
 
     def sum_to(self, array: Array, shape: Sequence[int]) -> Array:
         """Undo broadcasting: sum `array` down to `shape`."""
+        if array.shape == shape:
+            return array
         padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
         axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
         total = self.cast(self.xp.sum(self.widen(array), axis=axes), array.dtype) if axes else array

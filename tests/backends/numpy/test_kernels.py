@@ -214,20 +214,20 @@ def test_a_wrong_array_never_reaches_machine_code():
 
 def test_memory_is_reused_only_when_its_last_view_is_gone():
     shape = (333, 1001)
-    first = _buffers.empty(shape, np.float32)
+    first = _buffers.empty(shape, np.dtype("f4"))
     address, view = first.ctypes.data, first.T[1:].T[:1]
     del first
-    second = _buffers.empty(shape, np.float32)
+    second = _buffers.empty(shape, np.dtype("f4"))
     assert not np.shares_memory(view, second)
     del view
-    assert _buffers.empty(shape, np.float32).ctypes.data == address
+    assert _buffers.empty(shape, np.dtype("f4")).ctypes.data == address
 
 
 def test_idle_memory_is_bounded_and_let_go_when_sizes_change():
-    arrays = [_buffers.empty((100 << 20,), np.uint8) for _ in range(7)]
+    arrays = [_buffers.empty((100 << 20,), np.dtype("u1")) for _ in range(7)]
     del arrays
     gc.collect()
     assert 100 << 20 <= _buffers.idle_bytes() <= _buffers.MOST_IDLE_BYTES
     for size in range(40):
-        _buffers.empty(((1 << 18) + size,), np.uint8)
+        _buffers.empty(((1 << 18) + size,), np.dtype("u1"))
     assert _buffers.idle_bytes() < 20 << 20
