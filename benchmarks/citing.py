@@ -32,11 +32,10 @@ def _share_of_largest_drop(model: LanguageModel, citation: Citation) -> float:
     """Every sentence is left out in turn."""
 
     def log_probability(passages: list[str]) -> float:
-        prompt = model._vocabulary.prompt(_prompt(citation.question, passages), chat=True)
-        answer = model._vocabulary.answer(citation.answer, prompt)
-        feed = model._feed([prompt.followed_by(answer).first(-1)], len(answer.ids))
-        logits = hw.to_numpy(model._logits(feed))[0].astype(np.float64)
-        return float((logits[np.arange(len(logits)), answer.ids] - np.logaddexp.reduce(logits, axis=1)).sum())
+        prompt = model.run(_prompt(citation.question, passages), chat=True).token_ids[0].tolist()
+        answer = model.tokenizer.encode(citation.answer, add_special_tokens=False)
+        logits = hw.to_numpy(model.logits([prompt + answer[:-1]]))[0, -len(answer) :].astype(np.float64)
+        return float((logits[np.arange(len(logits)), answer] - np.logaddexp.reduce(logits, axis=1)).sum())
 
     whole, drops = log_probability(citation.passages), []
     for source in citation.sources:

@@ -84,6 +84,13 @@ def central_differences(loss, array, step=1e-5):
     return gradient
 
 
+def cached_logits(model, ids, caches, **options):
+    """One call of a native language model, which goes on from `caches`."""
+    network = model.pipeline.engine.network
+    with hw.inference():
+        return hw.to_numpy(network.head(network(network.embed(ids), caches=caches, **options)))
+
+
 def run_command(*arguments, **options):
     """Run `headwise` in this process. The result has `exit_code`, `stdout` and `stderr`."""
     return CliRunner().invoke(build(), [str(argument) for argument in arguments], catch_exceptions=False, **options)

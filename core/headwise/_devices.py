@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from headwise._errors import BackendUnavailableError, ConfigError, HeadwiseError
+from headwise._install import install_command
 from headwise._registry import RESERVED_NAMES, describe, registry
 from headwise.backend import Backend, ReferenceBackend
 
@@ -165,6 +166,4 @@ def _reason(error: BaseException) -> str:
 
 
 def _install_hint(name: str) -> str:
-    from headwise._install import install_command  # urllib is slow to import
-
-    return f"; install it with: {install_command(name)}"
+    return f"; install it with: {install_command(f'backends/{name}')}"

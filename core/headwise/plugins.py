@@ -107,6 +107,11 @@ class _Hooks:
         raise NotImplementedError
 
     @_hookspec
+    def headwise_model_engines(self) -> Iterable[Any]:
+        """The `headwise_models.engine.EngineInfo` records that this plugin brings."""
+        raise NotImplementedError
+
+    @_hookspec
     def headwise_diff_adapters(self) -> Iterable[Callable[[Any, Any], tuple[Any, ...] | None]]:
         """Functions through which `headwise.diff` runs what is not a module.
 

@@ -9,9 +9,6 @@ from PIL import Image
 import headwise as hw
 from classifiers.restated import by_patch, relevance, save_classifier
 from headwise_models import load
-from headwise_models._explaining.method import Method
-from headwise_models._explaining.scores import Ask
-from headwise_models._networks.network import Feed
 from support import relative_error, run_command
 
 EXACT = 1e-9  # float64 on both sides
@@ -70,13 +67,12 @@ def test_relevance_equals_the_restated_rules(saved, device, attention, gamma, co
 @pytest.mark.parametrize("rule", ["epsilon", "gamma"])
 def test_the_gradient_form_equals_the_rules_with_their_denominators(model, rule):
     e = model.explain(PICTURE, score="logit", gamma=0.25 * (rule == "gamma"))
-    network = model._network
-    patches = model._patching.cut(network.backend, model.preprocess(PICTURE))
+    network = model.pipeline.engine.network
     config = hw.LRPConfig(epsilon=1e-15, bias_in_denominator=True, rule=rule)
     network.supports_lrp_rule = lambda rule: True  # attention offers only epsilon, whatever its projections do
-    (found,) = model._findings(Feed([patches]), Method("logit", exact=config), [Ask(0)])
+    found = model.explain(PICTURE, score="logit", exact=config, gamma=0)
     del network.supports_lrp_rule
-    assert relative_error(e.relevance, found.trace.inputs[0][0]) < EXACT
+    assert relative_error(e.relevance, found.relevance) < EXACT
 
 
 def test_recompute_gives_the_same_explanation(model):
@@ -159,6 +155,6 @@ def test_bad_requests_are_refused(model):
         model.logits(PICTURE.transpose(2, 0, 1)[None])
     with pytest.raises(hw.ShapeError, match="pixels"):
         model.logits(np.zeros((1, 3, 8, 13)))
-    for gamma in (-1, float("nan"), None):
+    for gamma in (-1, float("nan"), "much"):
         with pytest.raises(hw.ConfigError, match="gamma"):
             model.explain(PICTURE, gamma=gamma)

@@ -9,11 +9,12 @@ import transformers
 
 from classifiers.restated import save_classifier
 from headwise_models import PromptError, evaluate, explain_dataset, load
-from headwise_models._diffing.subject import adapt
+from headwise_models._diffing.adapter import adapt
 from support import relative_error, run_command
 from tiny_models import edit_json
 
 PAIRS = [("the good film", "bad"), ("bad", "the film was badly good !"), ("the film", None)]
+FIRSTS, SECONDS = zip(*PAIRS, strict=True)
 TYPED = [first if second is None else f"{first} [SEP] {second}" for first, second in PAIRS]
 
 
@@ -39,17 +40,24 @@ def expected(saved):
 
 def test_explanations_have_the_pairs_logit(saved, expected, device, tmp_path):
     model, options = load(saved[0], device=device, dtype="float64"), {"score": "logit"}
-    for prompts in (TYPED, [inputs.input_ids[0].tolist() for inputs in saved[2]]):
-        batch = model.explain_batch(prompts, targets=[1] * 3, **options)
+    for prompts, pairs in ((FIRSTS, SECONDS), ([inputs.input_ids[0].tolist() for inputs in saved[2]], [None] * 3)):
+        batch = model.explain_batch(prompts, pairs=pairs, targets=[1] * 3, **options)
         np.testing.assert_allclose([e.score for e in batch], expected[:, 1], 1e-9)
-        for e, prompt in zip(batch, prompts, strict=True):
-            assert (
-                relative_error(model.explain(prompt, target=1, recompute=True, **options).relevance, e.relevance) < 1e-9
-            )
+        for e, prompt, pair in zip(batch, prompts, pairs, strict=True):
+            alone = model.explain(prompt, pair=pair, target=1, recompute=True, **options)
+            assert relative_error(alone.relevance, e.relevance) < 1e-9
+
+
+def test_a_typed_separator_can_be_asked_to_have_one_type(saved, model, tmp_path):
+    expected = [saved[1](inputs.input_ids).logits[0, 1].item() for inputs in saved[2]]  # transformers gives type 0
     (tmp_path / "in.txt").write_text("\n".join(TYPED))
-    explain_dataset(model, tmp_path / "in.txt", tmp_path / "out.jsonl", target=1, **options)
+    explain_dataset(model, tmp_path / "in.txt", tmp_path / "out.jsonl", target=1, score="logit", token_type_ids=0)
     scores = [json.loads(line)["score"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    np.testing.assert_allclose(scores, expected[:, 1], 1e-9)
+    np.testing.assert_allclose(scores, expected, 1e-9)
+    options = ("--target=1", "--score=logit", "--token-type-ids=0", "--json")
+    assert json.loads(run_command("explain", saved[0], TYPED[0], *options).stdout)["score"] == pytest.approx(
+        expected[0], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -70,7 +78,9 @@ def test_the_callers_own_types(saved, model):
 
 @pytest.mark.parametrize("deletion", ["zero", "remove"])
 def test_deleting_keeps_each_tokens_type(saved, model, expected, deletion):
-    found = evaluate(model, TYPED, targets=[1] * 3, methods=["attnlrp"], score="logit", deletion=deletion, steps=2)
+    found = evaluate(
+        model, FIRSTS, pairs=SECONDS, targets=[1] * 3, methods=["attnlrp"], score="logit", deletion=deletion, steps=2
+    )
     for curve, inputs, whole in zip(found.most_first["attnlrp"], saved[2], expected[:, 1], strict=True):
         special, x = inputs.input_ids < 5, saved[1].get_input_embeddings()(inputs.input_ids)
         x, types = x * special[..., None], inputs.token_type_ids
@@ -79,10 +89,10 @@ def test_deleting_keeps_each_tokens_type(saved, model, expected, deletion):
         assert curve[[0, -1]] == pytest.approx([whole, bare], abs=1e-9)
 
 
-def test_the_diff_runs_the_pair(model, expected):
-    module, x = adapt(model, TYPED[0])
+def test_the_diff_runs_the_pair(saved, model, expected):
+    module, x, _ = adapt(model, saved[2][0].input_ids[0].tolist())
     assert relative_error(module(x), expected[:1]) < 1e-9
-    assert run_command("diff", "reference", "torch", "--model", model.name, "--text", TYPED[0]).exit_code == 0
+    assert run_command("diff", "reference", "torch", "--model", model.name, "--text", FIRSTS[0]).exit_code == 0
 
 
 @pytest.mark.parametrize("case", ["one type", "not an input"])
@@ -146,7 +156,7 @@ def test_a_separator_in_the_first_text_does_not_start_the_second(saved, model):
         ("", {"pair": "bad"}, "the prompt is empty"),
         ([2, 5, 3], {"pair": "bad"}, "must be texts, got list and str"),
         ("good", {"pair": "bad " * 20}, "the prompt with its pair has 24 tokens"),
-        ("good", {"at": "good"}, "at is for a token classifier"),
+        ("good [SEP] bad", {}, r"tuned both ways.*pair=.*token_type_ids=0"),
     ],
 )
 def test_a_bad_pair_is_refused(model, prompt, options, message):

@@ -151,9 +151,9 @@ def test_what_is_not_implemented_is_refused(tmp_path, changes, message):
 
 @pytest.mark.parametrize(
     ("options", "kind"),
-    [({"labels": ["toxic"]}, "logit"), ({"problem_type": "multi_label_classification"}, "centered")],
+    [({"labels": ["toxic"]}, "logit"), ({"problem_type": "multi_label_classification"}, "logit")],
 )
-def test_independent_labels_have_a_sigmoid_and_one_label_is_not_centered(tmp_path, options, kind):
+def test_independent_labels_have_a_sigmoid_and_are_not_centered(tmp_path, options, kind):
     logit = save_classifier("Bert", tmp_path, **options)(torch.tensor([[2, 5, 3]])).logits[0, 0]
     e = load(tmp_path).explain([2, 5, 3], target=0)
     assert e.probability == pytest.approx(logit.sigmoid().item(), rel=1e-5)

@@ -15,8 +15,7 @@ import headwise as hw
 from delta.restated import qwen_logits
 from headwise_models import CheckpointError, load
 from headwise_models._cli.explain import explain_command
-from headwise_models._networks.network import Feed
-from support import relative_error
+from support import cached_logits, relative_error
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 
 TEXT = {
@@ -120,9 +119,9 @@ def test_cached_generation_equals_transformers(saved, device):
     model = load(folder, device=device)
     new = model.generate(prompt[0].tolist(), max_new_tokens=12, stop_at_eos=False).token_ids
     assert new == expected.sequences[0, 37:].tolist()
-    caches = model._network.new_caches()
+    caches = model.pipeline.engine.network.new_caches()
     for fed, logits in zip([prompt, *([[token]] for token in new[:-1])], expected.logits, strict=True):
-        found = model._logits(Feed([model._network.embed(np.array(fed))], {"caches": caches, "last": 1}))
+        found = cached_logits(model, np.array(fed), caches, last=1)
         assert np.abs(hw.to_numpy(found)[:, 0] - logits.numpy()).max() < 1e-4
 
 

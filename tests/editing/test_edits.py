@@ -12,9 +12,8 @@ import headwise as hw
 from editing.zoo import LANGUAGE, PICTURE, PICTURES
 from headwise.passes import Pass
 from headwise_models import Add, Explanation, Hide, PromptError, Set
-from headwise_models._explaining.method import Method
-from headwise_models._explaining.run import Run
-from headwise_models._explaining.scores import Ask
+from headwise_models._explaining.recorded import RecordedPass
+from headwise_models._options import ExplainOptions
 from support import relative_error
 
 EXACT = 1e-9
@@ -103,10 +102,10 @@ def test_the_lens_is_the_final_norm_and_the_head(saved, tiny):
 def test_the_gradient_of_an_edited_run_equals_finite_differences(tiny, rng, kind):
     model, step = tiny(kind), 1e-6
     edit = mixed_edits(model)
-    feed = model._feed([model._vocabulary.prompt(IDS)])
-    method = Method(edit=model._editing(edit, feed)[0], recompute=True)
-    run = Run(model._network, feed, method, true_gradient=True)
-    found = run.trace(model._readout.scores(run.output, [Ask(0, -1, 2)], "logit"), kind=Pass.GRADIENT).inputs[0][0]
+    request, options = model.pipeline.request(IDS, target=2), ExplainOptions(score="logit", recompute=True)
+    plan = model.pipeline.plan(edit, request.inputs)
+    with RecordedPass(model.pipeline, [request], options, plan, true_gradient=True) as recorded:
+        found = recorded.attribute(recorded.scores([request]), kind=Pass.GRADIENT)[request.inputs[0]].tokens
     along, weights = model.run(IDS, read="embedding")["embedding"], rng.normal(size=len(IDS))
     above, below = (
         model.run(IDS, edit=[Add("embedding", sign * step * along * weights[:, None]), *edit]).logits[0, 2]

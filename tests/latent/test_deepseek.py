@@ -16,9 +16,8 @@ import headwise as hw
 from headwise.ops import Keep, Pass, Tape
 from headwise_models import CheckpointError, load
 from headwise_models._networks.experts import Routing
-from headwise_models._networks.network import Feed
 from latent import restated
-from support import logits_check, relative_error, run_command
+from support import cached_logits, logits_check, relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 
 SIZES = {
@@ -105,11 +104,8 @@ def test_logits_and_cached_generation_equal_transformers(saved, variant, device)
     model, expected = load(folder, device=device), their_logits(peer).numpy()
     assert np.abs(hw.to_numpy(model.logits(IDS)) - expected).max() < 1e-4
 
-    caches = model._network.new_caches()
-    steps = [
-        hw.to_numpy(model._logits(Feed([model._network.embed(part)], {"caches": caches})))
-        for part in np.split(IDS, [6, 7, 8, 15], axis=1)
-    ]
+    caches = model.pipeline.engine.network.new_caches()
+    steps = [cached_logits(model, part, caches) for part in np.split(IDS, [6, 7, 8, 15], axis=1)]
     assert np.abs(np.concatenate(steps, axis=1) - expected).max() < 1e-4
     assert caches[0].nbytes == IDS.size * (14 + 8) * 4
 
@@ -224,7 +220,7 @@ def test_the_true_gradient_equals_transformers_own(saved, variant):
     folder, peer = saved(variant)
     x = peer.model.embed_tokens(torch.tensor([PROMPT])).detach().requires_grad_()
     (expected,) = torch.autograd.grad(peer.model(inputs_embeds=x).last_hidden_state.sum(), x)
-    network = load(folder)._network
+    network = load(folder).pipeline.engine.network
     tape = Tape(network.backend, Keep.EVERYTHING)
     source = tape.input(x.detach().numpy())
     hidden = tape.run("", network, source)
@@ -241,7 +237,7 @@ def test_cplrp_conserves_through_experts(saved, variant):
 def test_sixteen_bits_keep_the_router_wide(saved):
     folder, peer = saved("v3")
     model = load(folder, device="torch", dtype="bfloat16")
-    experts = model._network.layers[1].mlp
+    experts = model.pipeline.engine.network.layers[1].mlp
     assert np.array_equal(experts.choice_bias, peer.model.layers[1].mlp.gate.e_score_correction_bias.numpy())
     x = torch.randn(1, 200, 24, generator=torch.manual_seed(0)).bfloat16()
     theirs = copy.deepcopy(peer.model.layers[1].mlp)

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import headwise as hw
 from headwise_models import CheckpointError, load
 from headwise_models._checkpoints.generation_settings import KEYS
-from headwise_models._generating.loop import Opening, new_tokens
 from headwise_models._generating.sampling import Sampler
 from support import run_command
 from tiny_models import edit_json, save_random
@@ -113,22 +112,14 @@ def test_the_old_spelling_of_a_forced_first_token(folder):
     assert expected[0] == 17
 
 
-def test_the_loop_serves_an_encoder_decoder(model, tmp_path):
+def test_the_loop_serves_an_encoder_decoder(tmp_path):
     sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     config = transformers.BartConfig(vocab_size=12, encoder_attention_heads=2, decoder_attention_heads=2, **sizes)
-    bart, source, seen = save_random(transformers.BartForConditionalGeneration, config, tmp_path), [3, 4, 5, 4, 6], []
+    bart, source = save_random(transformers.BartForConditionalGeneration, config, tmp_path), [3, 4, 5, 4, 6]
     asked = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "min_length": 12, "no_repeat_ngram_size": 2}
     asked |= {"encoder_no_repeat_ngram_size": 2, "encoder_repetition_penalty": 2.0}
-
-    def advance(ids):
-        seen.extend(ids)
-        return bart(torch.tensor([source]), decoder_input_ids=torch.tensor([seen])).logits[0, -1].detach().numpy()
-
-    settings = model._generation.under(asked)
-    found = new_tokens(advance, Opening([2], source), 14, settings, Sampler(settings, None), None, ends=[2])
-    assert [token.id for token in found] == bart.generate(torch.tensor([source]), max_new_tokens=14, **asked)[
-        0, 1:
-    ].tolist()
+    expected = bart.generate(torch.tensor([source]), max_new_tokens=14, **asked)[0, 1:].tolist()
+    assert load(tmp_path).generate(source, 14, **asked).token_ids == expected
 
 
 @pytest.mark.parametrize("stops", [["c"], ["zz", "bcé"], "ia", ["Hi"], ["é", "ab"]])
@@ -162,7 +153,9 @@ def test_stop_strings_end_where_transformers_ends(folder, stops):
 def test_sampling_has_transformers_chances(model, peer, settings, token):
     options = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True, "max_new_tokens": 1}
     expected = peer.generate(torch.tensor([[token]]), **{"top_k": 0, **settings}, **options).scores[0][0].softmax(0)
-    tokens, chances = Sampler(model._generation.under(settings), 0).candidates(model.logits([[token]])[0, 0])
+    tokens, chances = Sampler(model.pipeline.engine.generation.under(settings), 0).candidates(
+        model.logits([[token]])[0, 0]
+    )
     np.testing.assert_allclose(np.bincount(tokens, chances, 256), expected, atol=1e-5)
 
 
@@ -180,7 +173,7 @@ def test_a_checkpoints_sampling_waits_to_be_asked_for(model, folder):
 @pytest.mark.parametrize(
     "setting",
     [
-        {"num_beams": 4},
+        {"num_beam_groups": 4},
         {"penalty_alpha": 0.6},
         {"guidance_scale": 1.5},
         {"dola_layers": "high"},
@@ -205,8 +198,8 @@ def test_what_cannot_be_followed_is_refused_by_name_when_generating(model, folde
     with pytest.raises(hw.ConfigError, match=key):
         model.stream(PROMPT, **setting)
     assert loaded.generate(PROMPT, 4, **{key: None}) == plain
-    with pytest.warns(UserWarning, match=f"{key}.*generated without it"):
-        assert loaded.explain_answer(PROMPT, max_new_tokens=4).answer_ids == plain.token_ids
+    with pytest.raises(CheckpointError, match=key):
+        loaded.explain_answer(PROMPT, max_new_tokens=4)
 
 
 def test_settings_that_are_off_are_not_refused(model, folder):
@@ -236,11 +229,11 @@ def test_a_callers_bad_setting_is_named(model, asked):
 
 
 def test_settings_on_the_command_line(model, folder, tmp_path):
-    edit_json(folder / "generation_config.json", num_beams=4)
+    edit_json(folder / "generation_config.json", penalty_alpha=0.6)
     refused = run_command("generate", folder, "hi")
-    assert (refused.exit_code, "--setting num_beams=none" in refused.stderr) == (2, True)
+    assert (refused.exit_code, "--setting penalty_alpha=none" in refused.stderr) == (2, True)
     expected = model.generate("hi", 6, repetition_penalty=0.5, suppress_tokens=[1, 2]).token_ids
-    flags = ["--json", "--setting", "num_beams=None", "--setting", "repetition_penalty=0.5"]
+    flags = ["--json", "--setting", "penalty_alpha=None", "--setting", "repetition_penalty=0.5"]
     flags += ["--setting", "suppress_tokens=[1, 2]"]
     (tmp_path / "in.txt").write_text("hi\n")
     for key, command in [

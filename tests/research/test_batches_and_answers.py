@@ -83,7 +83,7 @@ def test_a_span_is_the_sum_of_its_steps(model, prompt, answer):
 def test_an_answer_takes_one_forward_pass(model, monkeypatch):
     calls, wire = [], Decoder.wire
     monkeypatch.setattr(Decoder, "wire", lambda *args, **options: calls.append(1) or wire(*args, **options))
-    assert len(model.explain_answer("ab", "cdefg").steps) == 5
+    assert len(model.explain_answer("ab", " defg").steps) == 5
     assert len(calls) == 1
 
 
@@ -109,7 +109,7 @@ def test_an_answer_gets_no_space_from_a_tokenizer_that_starts_texts_with_one(tmp
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     model = load(tmp_path)
-    assert model.explain_answer("a", "b b").answer_ids == [2, 4]
+    assert model.explain_answer("a ", "b b").answer_ids == [2, 4]
     assert model.explain_answer("a", " bb").answer_tokens == [" b", "b"]
 
 

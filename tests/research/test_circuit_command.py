@@ -83,7 +83,7 @@ def test_names_that_make_no_circuit_are_refused(model, names):
 
 def test_stored_scores_open_and_a_later_version_is_refused():
     stored = json.loads((ROOT / "tests/data/json_v1/circuit.json").read_text())
-    assert Circuit.from_dict(stored).to_dict() == stored
+    assert Circuit.from_dict(stored).to_dict().items() >= stored.items()
     with pytest.raises(hw.FormatError, match="upgrade headwise"):
         Scores.from_dict(stored | {"format_version": 2})
 

@@ -78,7 +78,7 @@ def test_a_chat_template_is_used_and_the_answer_is_generated(saved, tmp_path):
         ((QUESTION, []), "no passages"),
         ((QUESTION, "Grass"), "must be a list of texts"),
         ((QUESTION, ["a", " "]), r"passages\[1\]"),
-        (("", ["a"]), "the question"),
+        ((" ", ["a"]), "the question"),
         ((QUESTION, ["a"], " "), "the answer"),
         ((QUESTION, ["a" * 300]), "context of 256"),
     ],

@@ -78,13 +78,11 @@ def test_the_tables_hold_the_numbers(explain, model):
     assert first[3].startswith(repr(e.tokens[e.attention_maps[layer][head, -1].argmax()]))
 
 
-def test_an_answer_lists_each_token_and_warns_of_a_missing_space(explain, model):
-    e, result = model.explain_answer("ab", "cd"), explain("LM ab --answer cd")
+def test_an_answer_lists_each_token(explain, model):
+    e, result = model.explain_answer("a.", ",d"), explain("LM a. --answer ,d")
     rows = table(result.stdout, "position +answer")
-    assert [row[:2] for row in rows] == [["2", "'c'"], ["3", "'d'"]]
+    assert [row[:2] for row in rows] == [["2", "','"], ["3", "'d'"]]
     assert rows[1][3].startswith(repr(e.tokens[np.abs(e.matrix[1]).argmax()]))
-    assert "no leading space" in result.stderr
-    assert explain("LM ab --answer", " cd").stderr == ""
 
 
 @pytest.mark.parametrize("colour", [False, True])

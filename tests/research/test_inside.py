@@ -100,7 +100,7 @@ def test_layers_heads_maps_and_account_equal_autograds(checkpoint, rule, device)
             assert (e.attention_maps is not None) == maps
             for name in list(arrays)[: 3 + maps]:
                 assert relative_error(np.array(getattr(e, name)), arrays[name]) < CLOSE, (name, options)
-            assert vars(e.account) == pytest.approx(account, abs=CLOSE)
+            assert vars(e.account) == pytest.approx(account | {"image": 0, "audio": 0}, abs=CLOSE)
 
 
 def test_top_heads_are_ranked_by_size(model):

@@ -103,7 +103,7 @@ def test_a_part_that_is_not_one_is_refused(model, part, message):
 def test_a_classifiers_segments_and_rivals(tmp_path):
     save_classifier("Bert", tmp_path)
     model, text = load(tmp_path), "the good film [SEP] bad"
-    e = model.explain(text, target=0)
+    e = model.explain(text, target=0, token_type_ids=[0] * 5 + [1] * 2)
     assert_cut_from(e, text)
     assert (e.segments.tolist(), np.flatnonzero(e.is_template).tolist()) == ([0] * 5 + [1] * 2, [0, 6])
     assert e.relevance_of((0, 4)) == e.relevance[1]  # the next word's space does not bring it in
@@ -125,13 +125,12 @@ def test_rivals_are_the_likeliest_other_tokens(model, target):
     np.testing.assert_allclose([share for _, share in e.rivals], odds[others] / odds.sum(), 1e-4)
 
 
-def test_the_difference_of_two_targets_is_their_contrast(model):
-    found = model.explain("Hello", target=3) - model.explain("Hello", target=9)
-    expected = model.explain("Hello", target=3, contrast=9)
+def test_a_difference_subtracts_every_share(model):
+    a, b = (model.explain("Hello", target=3, attention=rule) for rule in ("attnlrp", "cplrp"))
     for name in ("relevance", "score", "layer_relevance", "head_relevance"):
-        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-4)
-    assert vars(found.account) == pytest.approx(vars(expected.account), abs=1e-4)
-    assert (found.target_id, found.minus.target_id) == (3, 9)
+        np.testing.assert_array_equal(getattr(a - b, name), getattr(a, name) - getattr(b, name))
+    assert (a - b).account.softmax == a.account.softmax - b.account.softmax
+    assert (a - b).minus.attention == "cplrp"
 
 
 def test_differences_between_models(model, gpt2):
@@ -140,7 +139,7 @@ def test_differences_between_models(model, gpt2):
     assert (a - b).top_heads() == []
     with pytest.raises(PromptError, match="at position 1, a has 'i' and b has 'o'"):
         model.explain("Hi") - model.explain("Ho")
-    with pytest.raises(PromptError, match="at position 5, a has 'u' and b has 'n'"):
+    with pytest.raises(PromptError, match=r"a explains the answer ' you'.* b the answer ' yon'"):
         a - model.explain_answer("Hi", " yon")
     with pytest.raises(TypeError):
         a - model.explain("Hi yo")
@@ -151,9 +150,10 @@ def test_a_target_of_several_tokens_points_to_explain_answer(model):
         model.explain("Hi", target="Paris")
 
 
-def test_a_difference_of_unlike_scores_warns(model):
-    with pytest.warns(UserWarning, match="'contrast' score and b a 'centered' one"):
-        model.explain("Hi", target=3, contrast=4) - model.explain("Hi", target=3)
+@pytest.mark.parametrize("other", [{"target": 4}, {"contrast": 4}, {"score": "logit"}])
+def test_a_difference_of_unlike_scores_is_refused(model, other):
+    with pytest.raises(PromptError, match="a - b needs the same score"):
+        model.explain("Hi", target=3) - model.explain("Hi", **{"target": 3} | other)
 
 
 def test_texts_may_come_as_an_array_and_an_empty_cell_is_named(model):

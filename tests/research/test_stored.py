@@ -31,7 +31,7 @@ def assert_holds(new, old, tolerance=0):
 def test_there_and_back(model, hybrid):
     one, other = model.explain("Hé", chat=True), load(hybrid).explain("Hé", attention_maps=True)
     answer = model.explain_answer("Hé", " you")
-    for e in (one, other, answer, answer - answer, model.explain("Hé") - other):
+    for e in (one, other, answer, answer - answer, model.explain("Hé", target=other.target_id) - other):
         stored = json.loads(json.dumps(e.to_dict()))
         back = Explanation.from_dict(stored)
         assert (type(back), back.to_dict(), back.account) == (type(e), stored, e.account)

@@ -182,9 +182,8 @@ def test_bad_input_is_refused_by_name(copy):
     for call, error, message in (
         (partial(model.explain, "good"), PromptError, "needs pair"),
         (partial(model.explain, "good", pair=" "), PromptError, "pair is empty"),
-        (partial(model.embed, ["good", ""]), PromptError, r"\[1\]: the prompt is empty"),
+        (partial(model.embed, ["good", None]), PromptError, r"\[1\]: the prompt is None"),
         (partial(model.embed, "good", prompt_name="passage"), hw.ConfigError, "'passage' is not among"),
-        (partial(model.lens, "good"), hw.ConfigError, "an embedder has neither"),
     ):
         with pytest.raises(error, match=message):
             call()

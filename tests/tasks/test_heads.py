@@ -186,7 +186,7 @@ def test_another_span_is_given_by_its_text_or_its_characters(bert):
         (ANSWERER, QUESTION, {"pair": TEXT, "target": "rome"}, "'rome' is not in the context"),
         (ANSWERER, QUESTION, {"pair": TEXT, "target": (3, 99)}, "does not lie within"),
         (ANSWERER, QUESTION, {"pair": TEXT, "target": "film", "contrast": "film"}, "must differ"),
-        (ANSWERER, QUESTION, {"pair": TEXT * 5}, "more than the model's context of 40"),
+        (ANSWERER, QUESTION * 7, {"pair": TEXT}, "the question leaves"),
         (ANSWERER, [2, 5, 3], {}, "has no context"),
     ],
 )
@@ -267,7 +267,7 @@ def test_rollout_starts_from_every_token_that_is_pooled(tmp_path):
     model = load(tmp_path, dtype="float64")
     maps = model.explain(TEXT, attention_maps=True).attention_maps
     flow = np.linalg.multi_dot([(weights.mean(0) + np.eye(11)) / 2 for weights in reversed(maps)]).mean(0)
-    (ranked,) = rank_tokens(model, [model._question(TEXT, None, None)], ["rollout"], "centered")
+    (ranked,) = rank_tokens(model.pipeline, [model.pipeline.request(TEXT)], ["rollout"], "centered")
     assert relative_error(ranked.relevance["rollout"], flow) < 1e-9
     curve = evaluate(model, [TEXT, QUESTION], methods=["attnlrp"], steps=2).most_first["attnlrp"]
     assert curve[0, 0] == pytest.approx(model.explain(TEXT).score)

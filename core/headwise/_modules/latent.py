@@ -9,7 +9,7 @@ from headwise._modules.cache import Cache, TokenCache
 from headwise._modules.containers import ModuleList
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.layer import SoftmaxLayer, Span, head_sizes
-from headwise._modules.linear import Linear
+from headwise._modules.linear import Linear, project_head
 from headwise._modules.module import Module
 from headwise._modules.norms import RMSNorm
 from headwise._modules.rope import RoPE
@@ -134,6 +134,18 @@ class MLA(SoftmaxLayer):
             (entries,) = span.cache._extend(tape, span.real_keys, entries)
         merged = merge_heads(tape, attend(tape, visibility, q, entries))  # (N, Lq, H * value_dim)
         return self._project_out(tape, span, self.out_proj, merged)
+
+    def head_operands(self, tape: Tape, x: Value, side: int, head: int, positions: Any) -> dict[int, Value]:
+        """As `MultiHeadAttention.head_operands`."""
+        latent = self._through(tape, x, *(("kv_down_proj", "kv_norm") if side else ("q_down_proj", "q_norm")))
+        pieces = [*self._pieces(("k_up_proj", "v_up_proj")[side - 1]).values()] if side else [self.q_proj]
+        found = project_head(tape, pieces, latent, head, self.num_heads)
+        if side == 2 or self.rope is None:
+            return {side: found}
+        own = narrow(tape, found, 3, self.head_dim, found.shape[3]) if side == 0 else None
+        rotary = own or split_heads(tape, self._through(tape, x, "k_rope_proj"), 1)
+        rotated = tape.run("rope", self.rope, rotary, positions=positions)
+        return {side: concat(tape, 3, narrow(tape, found, 3, 0, self.head_dim), rotated)}
 
     def _attend_expanded(self, tape: Tape, visibility: Visibility, q: Value, entries: Value) -> Value:
         latent = merge_heads(tape, narrow(tape, entries, 3, 0, self.d_latent))  # (N, keys, d_latent)

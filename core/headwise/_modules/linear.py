@@ -1,5 +1,7 @@
 """The linear layer."""
 
+from collections.abc import Sequence
+
 from headwise._checks import has_shape, switches, whole_number
 from headwise._devices import Device
 from headwise._lrp import RULES
@@ -7,6 +9,7 @@ from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.module import Module
 from headwise._modules.storage import storable
 from headwise._op_type import OpType
+from headwise._ops.layout import split_heads
 from headwise._ops.linear import LinearOp
 from headwise._tape import Tape, Value
 
@@ -41,3 +44,14 @@ class Linear(Module):
     def wire(self, tape: Tape, x: Value) -> Value:
         has_shape("x", x.shape, "...", self.in_features)
         return tape.apply("", LinearOp(), x, tape.parameter(self.weight, narrow=True), tape.parameter(self.bias))
+
+
+def project_head(tape: Tape, pieces: Sequence[Linear], x: Value, head: int, heads: int) -> Value:
+    """One of the `heads` that the layers `pieces` make between them, (N, 1, L, D), from its own weights alone."""
+    piece, index = divmod(head, heads // len(pieces))
+    linear, width = pieces[piece], pieces[piece].out_features * len(pieces) // heads
+    rows = slice(index * width, (index + 1) * width)
+    weight, bias = (
+        None if p is None else Value(p.stored_for(tape.backend)[rows, ...]) for p in (linear.weight, linear.bias)
+    )
+    return split_heads(tape, tape.apply(None, LinearOp(), x, weight, bias), 1)

@@ -1,5 +1,7 @@
 """Multi-head attention (Vaswani et al. 2017), with grouped heads, RoPE, QK-Norm and a key/value cache."""
 
+from typing import Any
+
 import numpy as np
 
 from headwise._checks import (
@@ -19,7 +21,7 @@ from headwise._errors import ConfigError
 from headwise._modules.cache import Cache
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.layer import SoftmaxLayer, Span, head_sizes
-from headwise._modules.linear import Linear
+from headwise._modules.linear import Linear, project_head
 from headwise._modules.memory import KeyValueCache, Memory
 from headwise._modules.norms import RMSNorm
 from headwise._modules.rope import RoPE
@@ -185,6 +187,23 @@ class MultiHeadAttention(SoftmaxLayer):
         if self.gate_proj is not None:
             merged = tape.apply("gate", GateOp("sigmoid"), tape.run("gate_proj", self.gate_proj, asking), merged)
         return self._project_out(tape, span, self.out_proj, merged)  # (N, Lq, d_model)
+
+    def head_operands(self, tape: Tape, x: Value, side: int, head: int, positions: Any) -> dict[int, Value] | None:
+        """One query head's q, k or v (`side` 0, 1 or 2) from tokens (N, S, d_model), without making the other heads'.
+
+        Each is (N, 1, S, D), by its place among the operands; an output gate comes with q, as the fourth. It is None
+        where a head cannot be made by itself.
+        """
+        if self.q_norm is not None and self.qk_norm_axis == "all":
+            return None
+        projection, norm = ((self.q_proj, self.q_norm), (self.k_proj, self.k_norm), (self.v_proj, None))[side]
+        heads = self.num_kv_heads if side else self.num_heads
+        found = project_head(tape, [projection], x, head * heads // self.num_heads, heads)
+        found = found if norm is None else tape.run("norm", norm, found)
+        if self.rope is not None and side < 2:
+            found = tape.run("rope", self.rope, found, positions=positions)
+        gate = {3: project_head(tape, [self.gate_proj], x, head, heads)} if self.gate_proj and not side else {}
+        return {side: found, **gate}
 
     def _heads(self, tape: Tape, q: Value, source: Value) -> tuple[Value, Value, Value]:
         k = tape.run("k_proj", self.k_proj, source, role=Role.KEYS)  # (N, L, Hkv * D)

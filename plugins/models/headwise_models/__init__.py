@@ -3,12 +3,12 @@
 The public interface is what this module and `kit` export. Any name that starts with an underscore is private.
 """
 
-from headwise_models._circuits.results import Circuit, Scores
 from headwise_models._circuits.task import Task
 from headwise_models._datasets.explain_dataset import DatasetSummary, explain_dataset
 from headwise_models._datasets.task_file import read_task
 from headwise_models._errors import (
     CheckpointError,
+    InsufficientMemoryError,
     ModelNotFoundError,
     NumericError,
     PromptError,
@@ -16,30 +16,36 @@ from headwise_models._errors import (
 )
 from headwise_models._evaluation.deletion import evaluate
 from headwise_models._evaluation.result import Estimate, Evaluation
-from headwise_models._explaining.answer import AnswerExplanation
-from headwise_models._explaining.citation import Citation
-from headwise_models._explaining.edits import Add, Hide, Set
-from headwise_models._explaining.explanation import Account, Explanation
-from headwise_models._explaining.image_explanation import ImageExplanation
-from headwise_models._explaining.reading import LensLayer, RunResult
 from headwise_models._family import Family
-from headwise_models._generating.loop import Generation, NewToken
-from headwise_models._tasks.embedder import SentenceEmbedder
-from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
-from headwise_models._tasks.image_classifier import ImageClassifier
-from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._tasks.load import load
-from headwise_models._tasks.masked_model import MaskedLanguageModel
-from headwise_models._tasks.question_answerer import Answer, QuestionAnswerer
-from headwise_models._tasks.text_classifier import TextClassifier
-from headwise_models._tasks.token_classifier import Tag, TokenClassifier
+from headwise_models._generating.detokenizer import NewToken
+from headwise_models._heads.activation import Activation
+from headwise_models._loading.load import load
+from headwise_models._models.encoders import (
+    MaskedLanguageModel,
+    QuestionAnswerer,
+    SentenceEmbedder,
+    TextClassifier,
+    TokenClassifier,
+)
+from headwise_models._models.language import EncoderDecoderModel, LanguageModel
+from headwise_models._models.vision import ImageClassifier, ImageEmbedder
+from headwise_models._report import output as _output  # noqa: F401 (it gives the results their pages)
+from headwise_models._results.answer import AnswerExplanation
+from headwise_models._results.circuit import Circuit, Scores
+from headwise_models._results.citation import Citation
+from headwise_models._results.explanation import Account, Explanation
+from headwise_models._results.image import ImageExplanation
+from headwise_models._results.run import Answer, Generation, HeadWeights, LensLayer, RunResult, Tag
+from headwise_models._stages.edits import Add, Apply, Hide, Set
 from headwise_models._text.tokenizer import Tokenizer
 
 __all__ = [
     "Account",
+    "Activation",
     "Add",
     "Answer",
     "AnswerExplanation",
+    "Apply",
     "CheckpointError",
     "Circuit",
     "Citation",
@@ -50,9 +56,12 @@ __all__ = [
     "Explanation",
     "Family",
     "Generation",
+    "HeadWeights",
     "Hide",
     "ImageClassifier",
+    "ImageEmbedder",
     "ImageExplanation",
+    "InsufficientMemoryError",
     "LanguageModel",
     "LensLayer",
     "MaskedLanguageModel",

@@ -21,3 +21,7 @@ class PromptError(HeadwiseError, ValueError):
 
 class NumericError(HeadwiseError, ArithmeticError):
     """A model gave NaN or infinity."""
+
+
+class InsufficientMemoryError(HeadwiseError, MemoryError):
+    """By an estimate made before the work, a prompt would not fit in memory."""

@@ -15,7 +15,7 @@ import headwise as hw
 from headwise.backend import NarrowWeight, ReferenceBackend
 from headwise_models import Set, load
 from headwise_numpy._backend import NumpyBackend
-from support import logits_check, relative_error
+from support import cached_logits, logits_check, relative_error
 from tiny_models import save_random
 
 IDS = [5, 9, 200, 31, 77, 140, 8]
@@ -42,7 +42,7 @@ def widened(folder):
 
 
 def in_16_bits(model):
-    return {name for name, p in model._network.named_parameters() if isinstance(p.stored, NarrowWeight)}
+    return {name for name, p in model.pipeline.engine.network.named_parameters() if isinstance(p.stored, NarrowWeight)}
 
 
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
@@ -58,8 +58,8 @@ def test_every_call_gives_what_float32_gives_and_widens_nothing(tmp_path, family
         assert model.generate(IDS, count) == wide.generate(IDS, count)
     for options in ({}, {"recompute": True}, {"attention": "cplrp"}, {"exact": hw.LRPConfig(epsilon=0.1)}):
         assert relative_error(model.explain(IDS, **options).relevance, wide.explain(IDS, **options).relevance) < 1e-4
-    state = wide._network.state_dict()
-    for name, array in model._network.state_dict().items():
+    state = wide.pipeline.engine.network.state_dict()
+    for name, array in model.pipeline.engine.network.state_dict().items():
         assert (type(array), array.dtype, array.flags.writeable) == (np.ndarray, np.float32, True)
         np.testing.assert_array_equal(array, state[name])
     assert in_16_bits(model) == kept
@@ -71,7 +71,7 @@ def test_a_write_takes_effect_even_between_two_tokens(saved, in_place):
         model = load(saved, device=device)
         stream = model.stream(IDS, 20, no_repeat_ngram_size=1)
         found = [next(stream).id for _ in range(4)]
-        for block in model._network.layers:
+        for block in model.pipeline.engine.network.layers:
             weight = block.mlp.down_proj.weight
             if in_place:
                 weight.data[::2] *= -3
@@ -100,7 +100,7 @@ def test_edits_reach_every_step_of_a_long_generation(saved):
 def test_a_layer_of_it_trains_and_takes_any_rule(saved, rule, rng):
     x, found = rng.standard_normal((3, 264), np.float32), []
     for device in ("numpy", "reference"):
-        layer = load(saved, device=device)._network.layers[0].mlp.up_proj
+        layer = load(saved, device=device).pipeline.engine.network.layers[0].mlp.up_proj
         layer.set_requires_grad(True)
         y = layer(x)
         found.append([layer.propagate_relevance(y, hw.LRPConfig(rule=rule)), layer.backward(y), layer.weight.grad])
@@ -118,7 +118,7 @@ def test_a_backend_that_did_not_ask_for_one_never_gets_one(saved, base):
 
     moved = load(saved, device="numpy")
     expected = moved.generate(IDS, 20)
-    moved._network.to(Older())
+    moved.pipeline.engine.network.to(Older())
     for model in (load(saved, device=Older()), moved):
         assert model.generate(IDS, 20) == expected
         assert not in_16_bits(model)
@@ -138,12 +138,12 @@ def test_copies_and_other_devices(saved):
     expected = model.logits([IDS])
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(twin.logits([IDS]), expected)
-        twin._network.embedding.data[:] = 0
+        twin.pipeline.engine.network.embedding.data[:] = 0
     np.testing.assert_array_equal(model.logits([IDS]), expected)
     for device, dtype in (("torch", "float32"), ("numpy", "float64")):
         model = load(saved, device="numpy")
-        model._network.to(device, dtype)
-        logits_check(widened(saved), [IDS])(model.logits([IDS]))
+        model.pipeline.engine.network.to(device, dtype)
+        logits_check(widened(saved), [IDS])(cached_logits(model, np.array([IDS]), None))
 
 
 def test_a_file_that_is_saved_over_does_not_change_the_model(saved, tmp_path):
@@ -165,7 +165,7 @@ def test_a_file_of_the_hubs_cache_is_mapped_once(saved, tmp_path):
     model = load(tmp_path, device="numpy")
     assert Path("/proc/self/maps").read_text().count(str(file.resolve())) == 1
     before, written = file.read_bytes(), load(tmp_path, device="numpy")
-    for parameter in written._network.parameters():
+    for parameter in written.pipeline.engine.network.parameters():
         parameter.data[...] = 0
     assert not written.logits([IDS]).any()
     assert file.read_bytes() == before

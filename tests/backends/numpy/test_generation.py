@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from headwise_models import load
-from headwise_models._tasks import language_model
+from headwise_models._engines import native_generation
 from headwise_numpy._backend import NumpyBackend
 from headwise_numpy._program import Program
 from support import float32_check
@@ -56,9 +56,11 @@ def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
     options = FAMILIES[family]
     config = getattr(transformers, f"{family}Config")(bos_token_id=None, eos_token_id=None, **options)
     peer = save_random(transformers.AutoModelForCausalLM.from_config, config, tmp_path, noise=0.05)
-    calls, logits, on_host = Counter(), [], language_model.finite_on_host
+    calls, logits, on_host = Counter(), [], native_generation.finite_on_host
     monkeypatch.setattr(Program, "__call__", counted(Program, "__call__", calls))
-    monkeypatch.setattr(language_model, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1])
+    monkeypatch.setattr(
+        native_generation, "finite_on_host", lambda *given: logits.append(on_host(*given)) or logits[-1]
+    )
 
     options = {"do_sample": False, "return_dict_in_generate": True, "no_repeat_ngram_size": 1}
     expected = peer.generate(torch.tensor([PROMPT]), max_new_tokens=STEPS, **options)

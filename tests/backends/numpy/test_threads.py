@@ -106,7 +106,7 @@ assert count > 100
 sys.settrace(None)
 assert work() == expected
 deadline = time.monotonic() + 100
-while model._network.backend._pool._board[1]:
+while model.pipeline.engine.network.backend._pool._board[1]:
     assert time.monotonic() < deadline, "a thread still waits for work"
     time.sleep(0.01)
 """
@@ -133,7 +133,7 @@ def test_a_forked_child_has_threads_of_its_own(program, python):
 import os
 expected = work()
 if not os.fork():
-    os._exit(work() != expected or threading.active_count() != model._network.backend.worker_count())
+    os._exit(work() != expected or threading.active_count() != model.pipeline.engine.network.backend.worker_count())
 assert os.wait()[1] == 0
 """
     python(program + code, OMP_NUM_THREADS="2")

@@ -102,7 +102,7 @@ def test_a_capped_logit_and_a_contrast_are_explained_and_conserved(saved):
 def test_the_evaluation_differentiates_and_scores_through_the_cap(saved):
     peer, model = saved["gemma2"][1], load(saved["gemma2"][0])
     x = peer.model.embed_tokens(torch.tensor([PROMPT])).detach().requires_grad_()
-    (ranked,) = rank_tokens(model, [model._question(PROMPT, None, None)], ["gradient_x_input"], "centered")
+    (ranked,) = rank_tokens(model.pipeline, [model.pipeline.request(PROMPT)], ["gradient_x_input"], "centered")
     score_of = centered(ranked.score.target_id)
     (gradient,) = torch.autograd.grad(score_of(peer(inputs_embeds=x).logits[0]), x)
     assert relative_error(ranked.relevance["gradient_x_input"], (x * gradient)[0].sum(-1)) < 1e-4

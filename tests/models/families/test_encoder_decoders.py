@@ -186,8 +186,8 @@ def test_bad_input_is_named(flan):
         model.logits(SOURCES, decoder_ids=WRITTEN, decoder_padding_mask=SOURCES > 0)
     with pytest.raises(PromptError, match="the answer is empty"):
         model.explain_answer(SOURCE, "")
-    with pytest.raises(CheckpointError, match="num_beams=4"):
-        model.generate(SOURCE)
+    with pytest.raises(hw.ConfigError, match="sampling among num_beams=4"):
+        model.generate(SOURCE, do_sample=True)
 
 
 def test_datasets_and_the_evaluation_take_it(flan, tmp_path):

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from headwise_models import Tokenizer, load
 from headwise_models._checkpoints.source import Source
-from headwise_models._explaining.parts import tokens_of_span
+from headwise_models._text.parts import tokens_of_span
 from headwise_models._text.places import token_at
 from headwise_models._text.sentences import owners
 from headwise_models._text.tokenizer_files import load_tokenizer

@@ -4,7 +4,6 @@ The caller alone says how long it is, and whether it samples. A checkpoint's set
 generation would use them, so one that is refused here never keeps a model from loading.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -72,6 +71,19 @@ def _strings(name: str, value: object) -> list[str]:
     return strings
 
 
+def _early_stopping(name: str, value: object) -> object:
+    if not isinstance(value, bool) and value != "never":
+        raise ConfigError(f"{name} must be true, false or 'never', got {value!r:.200}")
+    return value
+
+
+def _beam_count(name: str, value: object) -> int:
+    if (count := whole_number(name, value)) > _MAX_BEAMS:
+        raise ConfigError(f"{name} must be at most {_MAX_BEAMS}, got {value!r}")
+    return count
+
+
+_MAX_BEAMS = 256
 _count = partial(whole_number, least=0)
 _Check = Callable[[str, Any], Any]
 _ALWAYS: dict[str, _Check] = {
@@ -91,6 +103,10 @@ _ALWAYS: dict[str, _Check] = {
     "eos_token_id": _ids,
     "stop_strings": _strings,
     "max_time": _not_negative,
+    "num_beams": _beam_count,
+    "length_penalty": finite_number,
+    "early_stopping": _early_stopping,
+    "renormalize_logits": lambda _, value: bool(value),
 }
 _SAMPLING: dict[str, _Check] = {
     "temperature": _not_negative,
@@ -104,7 +120,7 @@ _SAMPLING: dict[str, _Check] = {
 }
 # What is not implemented, and the value besides null that turns each off.
 _REFUSED: dict[str, object] = {
-    "num_beams": 1,
+    "num_beam_groups": 1,
     "penalty_alpha": 0,
     "guidance_scale": 1,
     "token_healing": False,
@@ -113,7 +129,7 @@ _REFUSED: dict[str, object] = {
     **dict.fromkeys(("assistant_ensemble_weight", "cache_implementation")),
 }
 _FORCES_BOS = "force_bos_token_to_be_generated"
-KEYS = (*_ALWAYS, *_SAMPLING, *_REFUSED, _FORCES_BOS, "renormalize_logits", "remove_invalid_values")
+KEYS = (*_ALWAYS, *_SAMPLING, *_REFUSED, _FORCES_BOS, "remove_invalid_values")
 
 
 class GenerationSettings:
@@ -140,7 +156,7 @@ class GenerationSettings:
         if not all(isinstance(token, int) for token in self.eos_token_ids):
             raise CheckpointError(f"eos_token_id must be an id or a list of ids, got {eos!r}")
 
-    def decoder_opening(self) -> list[int]:
+    def decoder_prompt(self) -> list[int]:
         """The token with which a decoder starts after an encoder, and then the one that is forced, if any."""
         if (start := next((token for token in self._decoder_starts if token is not None), None)) is None:
             raise CheckpointError("neither generation_config.json nor config.json has a decoder_start_token_id")
@@ -149,12 +165,11 @@ class GenerationSettings:
         forced = self._values.get("forced_bos_token_id")
         return [start, *([] if forced is None else self._checked("forced_bos_token_id", forced, False)[:1])]
 
-    def under(self, asked: Mapping[str, Any], *, insist: bool = True) -> dict[str, Any]:
+    def under(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """The checked settings that are in force. "temperature" is 0 for a greedy generation.
 
         Args:
             asked: the caller's. None turns a setting off, and `do_sample` or any sampling setting asks for sampling.
-            insist: refuse a checkpoint's setting that cannot be followed. Without it, that is a warning.
         """
         asked = dict(asked)
         switches(do_sample=(samples := asked.pop("do_sample", None)))
@@ -174,11 +189,14 @@ class GenerationSettings:
             except ConfigError as error:
                 if key in asked:
                     raise
-                if insist:
-                    way_out = f"pass {key}=None (--setting {key}=none) to generate without it"
-                    way_out = f"give your own {key}" if key in _SAMPLING else way_out
-                    raise CheckpointError(f"in {self._origin}, {error}; {way_out}") from None
-                warnings.warn(f"in {self._origin}, {error}, so the answer is generated without it", stacklevel=3)
+                way_out = f"pass {key}=None (--setting {key}=none) to generate without it"
+                way_out = f"give your own {key}" if key in _SAMPLING else way_out
+                raise CheckpointError(f"in {self._origin}, {error}; {way_out}") from None
+        if samples and settings.get("num_beams", 1) > 1:
+            raise ConfigError(
+                f"sampling among num_beams={settings['num_beams']} beams is not implemented; pass num_beams=1 "
+                "(--setting num_beams=1) to sample one sequence"
+            )
         return settings | {"temperature": settings.get("temperature", 1.0) if samples else 0.0}
 
     def _checked(self, key: str, value: Any, is_asked: bool) -> Any:

@@ -9,7 +9,7 @@ from headwise.backend import Array
 from headwise.ops import Value
 from headwise_models._circuits.batch import Batch
 from headwise_models._circuits.graph import Graph, Part
-from headwise_models._circuits.steps import Attention, Probe, walk
+from headwise_models._circuits.steps import Attention, Probe, run_steps
 
 Flags = NDArray[np.bool_]
 
@@ -44,7 +44,7 @@ def _through_nodes(batch: Batch, kept: Flags) -> Array:
             probe = Probe(lambda heads: backend.xp.where(is_kept, heads, other))
         return graph.steps[index].run(tape, read, batch.past, probe).output
 
-    return walk(tape, graph.steps, Value(batch.clean_input), output_of).data
+    return run_steps(tape, graph.steps, Value(batch.clean_input), output_of).data
 
 
 def _through_edges(batch: Batch, kept: list[Flags]) -> Array:

@@ -7,14 +7,17 @@ import numpy as np
 from headwise.backend import Array
 from headwise.ops import Tape, Value
 from headwise.passes import Keep, Pass
+from headwise_models._arrays import Floats, all_on_host
 from headwise_models._circuits.batch import Batch, Run
-from headwise_models._circuits.readers import operands
+from headwise_models._circuits.head_operands import HeadOperands
 from headwise_models._circuits.steps import Attention, Probe
-from headwise_models._explaining.scores import Floats, finite_on_host
 
 
 def estimates(batch: Batch, kind: str, method: str, steps: int, advance: Callable[[], None]) -> tuple[Floats, Run]:
-    """The scores' sums over the rows, in the order of `Graph.names`, and the clean run."""
+    """The scores' sums over the rows, in the order of `Graph.names`, and the clean run.
+
+    Nodes and layers have one for each token of the tail, on a second axis.
+    """
     if method != "integrated":
         trial = _Trial(batch, batch.clean_input, kind, method == "relp")
         found = trial.scores(trial.run)
@@ -39,26 +42,27 @@ class _Trial:
 
     def scores(self, clean: Run) -> Floats:
         parts = self._edges(clean) if self._kind == "edges" else self._points(clean)
-        return np.concatenate([finite_on_host(self._backend, "scores", part) for part in parts]).astype(np.float64)
+        return np.concatenate(all_on_host("scores", [(self._backend, part) for part in parts])).astype(np.float64)
 
     def _new_tape(self) -> Tape:
         return Tape(self._backend, Keep.MODIFIED_GRADIENT if self._modified else Keep.EVERYTHING)
 
     def _signals(self, sources: Sequence[Value]) -> list[Array]:
         hidden = self._batch.hidden(self._tape, self.run.end)
-        scores = self._batch.scores(hidden.data)
-        slopes = np.stack([s.direction if self._modified or s.slope is None else s.slope for s in scores])
+        slopes = self._batch.directions(hidden.data, true_gradient=not self._modified)
         like = self._backend.widen(hidden.data) if self._modified else hidden.data
         seed = self._backend.from_numpy(slopes[:, None], self._backend.dtype_name(like))
         return self._tape.reverse(self._pass, [(hidden, seed)], sources).signals
 
     def _points(self, clean: Run) -> Iterator[Array]:
-        """Nodes or neurons. The projection is linear, so a head's score can be read before it."""
+        """Nodes, neurons or layers. The projection is linear, so a head's score can be read before it."""
         xp, widen, steps = self._backend.xp, self._backend.widen, self._batch.graph.steps
 
         def values(run: Run) -> list[tuple[Value, int]]:
             """Each with the number of scores that lie side by side in it."""
             both = list(zip(steps, run.steps, strict=True))
+            if self._kind == "layers":
+                return [(stream, 1) for stream in (*run.streams[2::2], run.end)]
             if self._kind == "neurons":
                 return [(ran.inner, step.size) for step, ran in both[1::2] if ran.inner is not None]
             own = ((r.inner, s.size) if isinstance(s, Attention) and r.inner else (r.output, 1) for s, r in both)
@@ -66,11 +70,12 @@ class _Trial:
 
         signals = self._signals([value for value, _ in values(self.run)])
         for signal, (high, count), (low, _) in zip(signals, values(clean), values(self._batch.corrupt), strict=True):
-            terms = xp.sum((widen(high.data) - widen(low.data)) * widen(signal), axis=(0, 1))
-            yield xp.sum(xp.reshape(terms, (count, -1)), axis=1)
+            terms = xp.sum((widen(high.data) - widen(low.data)) * widen(signal), axis=0)
+            by_token = xp.sum(xp.reshape(terms, (terms.shape[0], count, -1)), axis=2).T
+            yield xp.sum(by_token, axis=1) if self._kind == "neurons" else by_token
 
     def _edges(self, clean: Run) -> Iterator[Array]:
-        """One product for each step: of its readers' signals with the changes of all the writers before it."""
+        """One matmul for each step: of its readers' signals with the changes of all the writers before it."""
         backend, graph, xp = self._backend, self._batch.graph, self._backend.xp
         taps = [
             *(p.operands or [ran.read] for p, ran in zip(self._probes, self.run.steps, strict=True)),
@@ -102,8 +107,8 @@ class _Trial:
         """From the signals on a layer's operands, (N, H, tokens, D), that on each reader's copy of the stream."""
         tape, batch = self._new_tape(), self._batch
         copy = tape.input(read)
-        normed = step.normed(tape, copy)
+        operands = HeadOperands(tape, step, copy, batch.past, batch.positions)
         for head, side in np.ndindex(step.size, 3):
-            made = operands(tape, step.block.attention, side, head, normed, batch.positions)
+            made = operands(side, head)
             seeds = [(value, arrived[place][:, head : head + 1, -batch.tail :, :]) for place, value in made.items()]
             yield tape.reverse(self._pass, seeds, [copy]).signals[0]

@@ -7,25 +7,29 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from headwise import ConfigError
-from headwise_models._circuits.readers import SIDES, why_no_readers
+from headwise_models._circuits.head_operands import SIDES, check_reads_through_heads
 from headwise_models._circuits.steps import Attention, Step
 
-KINDS = ("nodes", "edges", "neurons")
+KINDS = ("nodes", "edges", "neurons", "layers")
+_LAYER = re.compile(r"layers\.(0|[1-9]\d{0,8})\.output")
 _NEURON = re.compile(r"(m\d+)\.n(0|[1-9]\d{0,17})")
 
 
 class Part(NamedTuple):
-    """A node, an edge or a neuron.
+    """A node, an edge, a neuron, or the stream after a layer.
 
     Attributes:
         writer: its index among the graph's writers.
         step, slot: for an edge, the step that reads and which of its readers. For a neuron, its step and its unit.
+            For a layer, its last step.
+        token: the one position of the tail at which it is patched, if not at all of them.
     """
 
     kind: str
     writer: int
     step: int = -1
     slot: int = -1
+    token: int | None = None
 
 
 class Graph:
@@ -50,7 +54,10 @@ class Graph:
             counts.append(len(own))
         self.readers.append(["logits"])
         self.first = list(accumulate(counts, initial=1))
-        self.reach = [*(self.first[index - step.beside] for index, step in enumerate(steps)), len(self.writers)]
+        self.reach = [
+            *(self.first[index - step.branch.parallel] for index, step in enumerate(steps)),
+            len(self.writers),
+        ]
         self._writers = {name: index for index, name in enumerate(self.writers)}
         self._readers = {name: (s, r) for s, names in enumerate(self.readers) for r, name in enumerate(names)}
 
@@ -58,6 +65,8 @@ class Graph:
         """Edges go by step, then by reader, then by writer."""
         if kind == "nodes":
             return iter(self.writers)
+        if kind == "layers":
+            return (f"layers.{step.layer}.output" for step in self.steps[1::2])
         if kind == "edges":
             readers = ((reader, reach) for own, reach in zip(self.readers, self.reach, strict=True) for reader in own)
             return (f"{writer}->{reader}" for reader, reach in readers for writer in self.writers[:reach])
@@ -65,9 +74,9 @@ class Graph:
 
     def check(self, kind: str) -> None:
         """Raise if the model has no parts of this kind."""
-        for step in self.steps[::2] if kind == "edges" else ():
-            if reason := why_no_readers(step.block.attention):
-                raise ConfigError(f"layer {step.layer} has no edges: {reason}. Nodes and neurons work")
+        for step in self.steps if kind == "edges" else ():
+            if isinstance(step, Attention):
+                check_reads_through_heads(step)
         if kind == "neurons" and not any(step.size for step in self.steps[1::2]):
             raise ConfigError("this model has no neurons: each MLP is a layer of experts. Nodes and edges work")
 
@@ -91,6 +100,8 @@ class Graph:
     def _named(self, name: object) -> tuple[str, Part]:
         if not isinstance(name, str):
             raise ConfigError(f"a part is named by a text such as 'a0.h1' or 'm0->logits', got {name!r:.80}")
+        if (layer := _LAYER.fullmatch(name)) and (step := 2 * int(layer[1]) + 1) < len(self.steps):
+            return name, Part("layers", self.first[step], step)
         if neuron := _NEURON.fullmatch(name):
             writer = self._find(name, "writer", neuron[1], self._writers)
             step, unit = self.sources[writer][0], int(neuron[2])

@@ -1,4 +1,4 @@
-"""A block's attention and its MLP, each run by itself on a copy of the residual stream.
+"""The residual branches that blocks declare, each run by itself on a copy of the stream.
 
 Only the tail of a batch is run: its S tokens from the first that differs between clean and corrupt. Those before it are
 the same in every run, and take part only as keys and values.
@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from headwise import LayerNorm, RMSNorm
+from headwise import LayerNorm, Module, RMSNorm
 from headwise.backend import Array, Backend
 from headwise.ops import (
-    AddOp,
     AttentionOp,
     GateOp,
     LinearOp,
@@ -31,8 +30,8 @@ from headwise.ops import (
     split_heads,
 )
 from headwise.passes import Keep, MarkOp, Observer, Stage
-from headwise_models._networks.blocks import Block, last_tokens
-from headwise_models._networks.network import offered
+from headwise_models._networks.blocks import Branch, add_branches
+from headwise_models._networks.network import without_none
 
 GATE = 3  # its place among a layer's operands, after q, k and v
 Swaps = Mapping[tuple[int, int], Array]  # from an operand's place and a head, to its tail (N, 1, S, D)
@@ -86,14 +85,15 @@ class Probe(Observer):
 
     Attributes:
         operands: if it `splits`, q, k, v and any output gate, each with an entry for every query head.
-        later: the names of the stages after the output projection.
+        later: the stages after the output projection, each with its name, its input and its output.
     """
 
     def __init__(
         self, change: Callable[[Array], Array] | None = None, swaps: Swaps | None = None, splits: bool = False
     ) -> None:
         self._change, self._swaps, self._splits = change, swaps or {}, splits or bool(swaps)
-        self.ops, self.operands, self.later = list[AttentionOp](), list[Value](), list[str]()
+        self.ops, self.operands = list[AttentionOp](), list[Value]()
+        self.later = list[tuple[str, Value | None, Value]]()
         self.inner: Value | None = None
         self.total: Value | None = None
         self.weight: Array = None
@@ -115,7 +115,7 @@ class Probe(Observer):
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
         if self.total is not None:
-            self.later.append(stage.name)
+            self.later.append((stage.name, inputs[0], output))
         elif stage.role is Role.ATTENTION_OUTPUT:
             self.total = output
         return self._inner(output) if stage.role is Role.MLP_UNITS else output
@@ -148,15 +148,11 @@ def _by_query_head(tape: Tape, x: Value, heads: int) -> Value:
 
 @dataclass(frozen=True)
 class Step:
-    """An MLP. If it is `beside` the attention, it reads the stream as that did, without the attention's output.
-
-    `size` counts its units, or the heads of an `Attention`.
-    """
+    """An MLP's branch. `size` counts its units, or the heads of an `Attention`."""
 
     layer: int
-    block: Block
+    branch: Branch
     size: int = 0
-    beside: bool = False
 
     def run(self, tape: Tape, x: Value, past: Past, probe: Probe | None = None, last: int | None = None) -> Ran:
         """`x` is the tail of the stream. Attention gives an output for the `last` of its tokens alone."""
@@ -167,19 +163,17 @@ class Step:
         return Ran(read, normed, probe.inner, probe.total or output, output)
 
     def _wire(self, tape: Tape, x: Value, past: Past, last: int) -> tuple[Value, Value]:
-        normed = tape.run("mlp_norm", self.block.mlp_norm, x)
-        return normed, self.block.feed_forward(tape, normed)
+        normed = self.branch.normed(tape, x)
+        return normed, self.branch.layer(tape, normed)
 
 
 @dataclass(frozen=True)
 class Attention(Step):
-    """`weight` is the output projection's, and `after` is the norm that follows it in some models."""
+    """`module` is the layer, `weight` its output projection's, and `after` the norm that follows in some models."""
 
+    module: Module | None = None
     weight: Array = None
     after: RMSNorm | LayerNorm | None = None
-
-    def normed(self, tape: Tape, x: Value) -> Value:
-        return tape.run("attention_norm", self.block.attention_norm, x)
 
     def written(self, backend: Backend, inner: Array, head: int) -> Array:
         """One head's part of `inner`, through its slice of the projection."""
@@ -204,17 +198,14 @@ class Attention(Step):
         return scale * backend.norm_backward(change, total, ones, inverse_std, center)
 
     def _wire(self, tape: Tape, x: Value, past: Past, last: int) -> tuple[Value, Value]:
-        normed, options = self.normed(tape, x), offered(padding_mask=past.padding)
-        return normed, self.block.attend(tape, past.before(tape, self.layer, normed), last=last, **options)
+        normed, options = self.branch.normed(tape, x), without_none(padding_mask=past.padding)
+        return normed, self.branch.layer(tape, past.before(tape, self.layer, normed), last, **options)
 
 
-def walk(
+def run_steps(
     tape: Tape, steps: Sequence[Step], x: Value, output_of: Callable[[int, Value], Value], start: int = 0
 ) -> Value:
     """The stream after the last step, from `x` at step `start`. `output_of` gets a step's index and what it reads."""
-    read = x
-    for index in range(start, len(steps)):
-        read = last_tokens(tape, read, x.shape[1]) if steps[index].beside else x
-        output = output_of(index, read)
-        x = tape.apply(None, AddOp(), last_tokens(tape, x, output.shape[1]), output)
-    return x
+    return add_branches(
+        tape, x, [step.branch for step in steps[start:]], lambda index, read: output_of(start + index, read)
+    )

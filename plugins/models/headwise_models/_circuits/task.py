@@ -1,6 +1,5 @@
 """Pairs of prompts, with the tokens whose logits are compared."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -9,8 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError
+from headwise_models._engines.base import Seed
 from headwise_models._errors import PromptError
-from headwise_models._text.prompts import Prompt, Vocabulary
+from headwise_models._heads.base import ScoreRequest
+from headwise_models._pipeline import Pipeline
+from headwise_models._processors.text import Prompt
+from headwise_models._running.forward import scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,52 +68,60 @@ class Pair(NamedTuple):
         differing = np.flatnonzero(self.clean != self.corrupt)
         return len(self.clean) - int(differing[0]) if differing.size else 1
 
+    def seed(self, row: int, vocabulary: int) -> Seed:
+        """What each logit counts for in the metric."""
+        weights = np.zeros(vocabulary, np.float32)
+        weights[self.target] = 1
+        if self.contrast is not None:
+            weights[self.contrast] = -1
+        return Seed(row, -1, weights, self.contrast is None)
 
-def checked(task: Task, vocabulary: Vocabulary) -> list[Pair]:
+
+def checked(task: Task, pipeline: Pipeline) -> list[Pair]:
+    """A target that has two spellings takes the one that is likelier after the clean prompt."""
     if not isinstance(task, Task):
         raise ConfigError(f"task must be a Task(clean, corrupt, target, contrast), got {task!r:.80}")
-    pairs, hint = [], None
+    rows = []
     for row, given in enumerate(
         zip(task.clean, task.corrupt, task.target, task.contrast or [None] * len(task), strict=True)
     ):
-        place = f"row {row} of the task, counting from 0" if task.places is None else task.places[row]
         try:
-            pairs.append(_pair(vocabulary, *given))
+            rows.append(_checked_row(pipeline, *given))
         except PromptError as error:
+            place = f"row {row} of the task, counting from 0" if task.places is None else task.places[row]
             raise PromptError(f"{place}: {error}") from None
-        if hint is None and (glued := _glued(given[0], *given[2:])):
-            hint = f"{place}: {glued!r} has no space before it, so it is taken as the rest of the prompt's last word"
-    if hint is not None:
-        warnings.warn(f"{hint}. In a file, quotes keep a cell's leading space", stacklevel=4)
-    return pairs
+    unsure = [request for request, _ in rows if len(request.targets) > 1 or len(request.contrasts) > 1]
+    chosen = {score.request: (score.target_id, score.contrast_id) for score in scores(pipeline, unsure)}
+    return [
+        Pair(
+            np.array(r.inputs[0].input_ids),
+            np.array(ids),
+            *chosen.get(r, (r.targets[0], next(iter(r.contrasts), None))),
+        )
+        for r, ids in rows
+    ]
 
 
-def _pair(vocabulary: Vocabulary, clean: Prompt, corrupt: Prompt, target: Any, contrast: Any) -> Pair:
-    rows = []
+def _checked_row(
+    pipeline: Pipeline, clean: Prompt, corrupt: Prompt, target: Any, contrast: Any
+) -> tuple[ScoreRequest, list[int]]:
+    inputs = []
     for name, prompt in (("clean", clean), ("corrupt", corrupt)):
         try:
-            rows.append(np.array(vocabulary.prompt(prompt).ids, np.int64))
+            inputs.append(pipeline.process(prompt))
         except PromptError as error:
             raise PromptError(f"in {name}, {error}") from None
-    if len(rows[0]) != len(rows[1]):
-        start = next((i for i, (a, b) in enumerate(zip(*rows, strict=False)) if a != b), min(map(len, rows)))
-        ours, theirs = (vocabulary.texts(ids[start : start + 4].tolist(), ids[:start].tolist()) for ids in rows)
+    ours, theirs = (each.tokens for each in inputs)
+    if len(ours.ids) != len(theirs.ids):
+        differing = (i for i, (a, b) in enumerate(zip(ours.ids, theirs.ids, strict=False)) if a != b)
+        start = next(differing, min(map(len, inputs)))
         raise PromptError(
-            f"the clean prompt has {len(rows[0])} tokens and the corrupt one {len(rows[1])}, but they must have as "
-            f"many; they part at {ours} and {theirs}"
+            f"the clean prompt has {len(ours.ids)} tokens and the corrupt one {len(theirs.ids)}, but they must have as "
+            f"many; they part at {ours.texts[start : start + 4]} and {theirs.texts[start : start + 4]}"
         )
-    target_id = vocabulary.token("target", target)
-    contrast_id = None if contrast is None else vocabulary.token("contrast", contrast)
-    if target_id == contrast_id:
-        raise PromptError(f"contrast must differ from the target, but both are the token {target_id}")
-    return Pair(rows[0], rows[1], target_id, contrast_id)
-
-
-def _glued(prompt: Prompt, *tokens: Any) -> str | None:
-    """A word that would run on from the prompt's last, as when a spreadsheet has dropped its leading space."""
-    if not (isinstance(prompt, str) and prompt[-1].isascii() and prompt[-1].isalpha()):
-        return None
-    return next((t for t in tokens if isinstance(t, str) and len(t) > 1 and t.isascii() and t.isalpha()), None)
+    if target is None:
+        raise PromptError("target must be a token id or the text of one token, got None")
+    return pipeline.head.request(inputs[0], target=target, contrast=contrast), theirs.ids
 
 
 def batches(pairs: Sequence[Pair], most_tokens: int, most_tail_tokens: int) -> Iterator[list[Pair]]:

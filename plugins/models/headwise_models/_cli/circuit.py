@@ -7,14 +7,13 @@ import click
 from headwise import ConfigError
 from headwise.services import print_json, print_table, printable
 from headwise_models._circuits.graph import KINDS
-from headwise_models._circuits.results import Circuit
 from headwise_models._circuits.structure import unfit
 from headwise_models._circuits.study import METHODS
-from headwise_models._cli.options import check_outputs, model_options, refuse
+from headwise_models._cli.options import check_outputs, load_model, model_options, refuse
 from headwise_models._datasets.task_file import TASK_FORMATS, read_task
+from headwise_models._models.language import LanguageModel
 from headwise_models._report.diagram import caption, lead
-from headwise_models._tasks.circuits import Traceable
-from headwise_models._tasks.load import load
+from headwise_models._results.circuit import Circuit
 
 _SEARCH = ("of", "method", "steps", "top")
 
@@ -61,8 +60,8 @@ def circuit_command(model: str, path: str, device: str | None, dtype: str, as_js
         raise ConfigError(f"--method patch runs the model for each part, which is too slow for --of {search['of']}")
     check_outputs(outputs, {"TASK_FILE": path})
     task = read_task(path, **options)
-    if not isinstance(loaded := load(model, device=device, dtype=dtype), Traceable):
-        raise unfit(f"a {type(loaded).__name__} is not built on the kit")
+    if not isinstance(loaded := load_model(model, device=device, dtype=dtype), LanguageModel):
+        raise unfit(f"this is a model of the kind {loaded.pipeline.task!r}")
     circuit = loaded.circuit(task, **search)
     if as_json:
         print_json(circuit.to_dict())

@@ -15,9 +15,8 @@ from headwise_models._cli.options import (
     template_option,
 )
 from headwise_models._datasets.lines import MOST_CHARACTERS, TOO_LONG, open_lines
-from headwise_models._explaining.citation import Citation
-from headwise_models._report.output import save_citation
-from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._models.language import LanguageModel
+from headwise_models._results.citation import Citation
 
 
 @click.command("cite")
@@ -47,7 +46,7 @@ def cite_command(
         raise ConfigError(f"{loaded.name} writes no answers; cite needs a language model or an encoder-decoder")
     citation = loaded.cite(question, passages, **options)
     if html is not None:
-        save_citation(citation, html, files)
+        citation.save_html(html, names=files)
     if as_json:
         print_json(citation.to_dict())
     else:

@@ -20,12 +20,11 @@ from headwise_models._evaluation.deletion import (
     MOST_STEPS,
     built_in_prompts,
     check_can_evaluate,
-    checked_question,
+    checked_request,
     evaluate,
 )
 from headwise_models._evaluation.wording import METHODS, caption
-from headwise_models._explaining.scores import SCORES
-from headwise_models._text.prompts import Question
+from headwise_models._heads.base import SCORES
 
 
 @click.command("evaluate", context_settings={"show_default": True})
@@ -85,8 +84,7 @@ def evaluate_command(
     built_in = (Row(number, number, text, {}) for number, text in enumerate(built_in_prompts(), 1))
     with nullcontext(built_in) if source is None else source.rows() as rows:
         questions, bad = _questions(loaded, islice(rows, limit), choices, chat_options, path or "the built-in prompts")
-    prompts: list[Any] = [question.tokens for question in questions]
-    targets, contrasts = [q.target_id for q in questions], [q.contrast_id for q in questions]
+    prompts, targets, contrasts = ([row[column] for row in questions] for column in range(3))
     evaluation = evaluate(loaded, prompts, targets=targets, contrasts=contrasts, methods=methods or None, **options)
     (print_json if as_json else _print_result)(evaluation.to_dict())
     if png is not None:
@@ -97,7 +95,7 @@ def evaluate_command(
 
 def _questions(
     model: Any, rows: Iterable[Row], choices: Choices, chat_options: Mapping[str, Any], path: str
-) -> tuple[list[Question], int]:
+) -> tuple[list[tuple[Any, Any, Any]], int]:
     """The usable rows, and the number of the others, each of which is reported."""
     questions, bad = [], 0
     for row in rows:
@@ -107,7 +105,9 @@ def _questions(
             if row.error is not None:
                 raise PromptError(row.error)
             chosen = choices.of(row)
-            questions.append(checked_question(model, row.prompt, chosen["target"], chosen["contrast"], **chat_options))
+            target, contrast = chosen["target"], chosen["contrast"]
+            request = checked_request(model.pipeline, row.prompt, target=target, contrast=contrast, **chat_options)
+            questions.append((request.inputs[0], target, contrast))
         except PromptError as error:
             bad += 1
             report_bad_row(path, f"line {row.line}: {error}", bad)

@@ -23,17 +23,16 @@ from headwise_models._cli.options import (
     setting_option,
 )
 from headwise_models._cli.terminal import print_explanation, print_image_explanation
-from headwise_models._explaining.explanation import Evidence
-from headwise_models._explaining.scores import SCORES
-from headwise_models._tasks.embedder import SentenceEmbedder
-from headwise_models._tasks.image_classifier import ImageClassifier
-from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._text.words import splits_a_word
+from headwise_models._heads.base import SCORES
+from headwise_models._models.encoders import SentenceEmbedder
+from headwise_models._models.language import LanguageModel
+from headwise_models._models.vision import ImageClassifier
+from headwise_models._results.explanation import BaseExplanation
 from headwise_models._vision.images import open_picture
 
-_METHOD = ("target", "contrast", "score", "attention", "recompute")
+_METHOD = ("target", "contrast", "score", "attention", "residual_gamma", "recompute")
 _FOR_EMBEDDERS = ("prompt_name", "pair_prompt_name")
-_PASSED_ON = ("template_args", "answer", "settings", "attention_maps", "pair", "at", *_FOR_EMBEDDERS)
+_PASSED_ON = ("template_args", "answer", "settings", "attention_maps", "pair", "at", "token_type_ids", *_FOR_EMBEDDERS)
 _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate", "settings", "span")
 
 
@@ -44,6 +43,9 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @chat_options
 @click.option("--image", metavar="FILE", help="A picture to explain in place of TEXT, for an image classifier.")
 @click.option("--pair", metavar="TEXT", help="A second text: a passage to rank, a hypothesis, a question's context.")
+@click.option(
+    "--token-type-ids", type=int, metavar="N", help="Give every token this type, even after a typed separator."
+)
 @click.option("--at", metavar="WORD", help="The word whose tag to explain, for a token classifier.")
 @click.option("--at-index", type=int, metavar="N", help="In place of --at, a token's index; it also picks among masks.")
 @click.option("--prompt-name", metavar="NAME", help="Which of an embedder's prompts goes before TEXT, such as query.")
@@ -59,11 +61,10 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @click.option(
     "--score",
     type=click.Choice(SCORES),
-    default="centered",
-    show_default=True,
-    help="The logit minus the mean logit, or the raw logit.",
+    help="The logit minus the mean logit, which is the default where a softmax follows; or the raw logit.",
 )
 @click.option("--attention", type=click.Choice(ATTENTION_RULES), default="attnlrp", show_default=True, help="The rule.")
+@click.option("--residual-gamma", type=float, help="The residual rule's strength, such as 1; 0 is off.")
 @click.option("--gamma", type=float, help="For --image: the gamma rule's strength; 0 is off.  [default: 0.25]")
 @click.option("--recompute", is_flag=True, help="Save memory by running each block twice.")
 @click.option("--words", is_flag=True, help="Show whole words in place of tokens.")
@@ -159,21 +160,19 @@ def _explain_text(given: dict[str, Any]) -> None:
     if isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")
     if not isinstance(model, LanguageModel):
-        refuse(f"needs a language model, and {model.name} is a {model._plan.task}", *_FOR_LANGUAGE_MODELS)
+        refuse(f"needs a language model, and {model.name} is a {model.pipeline.task}", *_FOR_LANGUAGE_MODELS)
     if isinstance(model, SentenceEmbedder):
         refuse(f"does not go with {model.name}, an embedder, which has only a similarity", "target", "contrast")
     else:
         refuse(f"needs a sentence embedder, and {model.name} is not one", *_FOR_EMBEDDERS)
-    if "at" not in model._choices:
+    if "at" not in model.pipeline.arguments:
         refuse(f"needs a token classifier or a masked language model, and {model.name} is neither", "at", "at_index")
-    if "pair" not in model._choices:
+    if "pair" not in model.pipeline.arguments:
         refuse(f"needs a model that reads two texts, and {model.name} is a language model", "pair")
 
     if given["generate"] is not None:
         options["max_new_tokens"] = given["generate"]
-    elif isinstance(prompt, str) and given["answer"] and splits_a_word(prompt, given["answer"]):
-        click.echo("Note: the answer has no leading space, so it goes on with the prompt's last word.", err=True)
-    evidence: Evidence
+    evidence: BaseExplanation
     if isinstance(model, LanguageModel) and _is_answer(given):
         evidence = model.explain_answer(prompt, per_token=not given["span"], **options)
     else:

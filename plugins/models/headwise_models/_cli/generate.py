@@ -16,7 +16,7 @@ from headwise_models._cli.options import (
     read_prompt,
     setting_option,
 )
-from headwise_models._tasks.language_model import LanguageModel
+from headwise_models._models.language import LanguageModel
 
 
 @click.command("generate")
@@ -42,7 +42,9 @@ def generate_command(
     options |= settings
     loaded = load_model(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
-        raise ConfigError(f"{loaded.name} is a {loaded._plan.task}, so it cannot generate text; try `headwise explain`")
+        raise ConfigError(
+            f"{loaded.name} is a {loaded.pipeline.task}, so it cannot generate text; try `headwise explain`"
+        )
     if as_json:
         print_json(asdict(loaded.generate(prompt, **options)))
         return

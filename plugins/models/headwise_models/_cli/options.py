@@ -16,8 +16,9 @@ from headwise import ConfigError, FileError
 from headwise.services import device_option, json_option
 from headwise_models._datasets.prompt_file import parse_ids
 from headwise_models._errors import PromptError
-from headwise_models._tasks.load import AnyModel, load
-from headwise_models._text.prompts import Prompt
+from headwise_models._loading.load import load
+from headwise_models._models.by_task import AnyModel
+from headwise_models._processors.text import Prompt
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_INPUT_BYTES = 1 << 24
@@ -25,12 +26,14 @@ _WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
 
 
 def model_options(command: _F) -> _F:
-    """MODEL, --device, --dtype and --json, and the two that only `load_model` sees: --base and --tokenizer."""
+    """MODEL, --device, --dtype and --json, and those that only `load_model` sees, such as --base and --engine."""
     kept = partial(click.option, metavar="NAME", expose_value=False, callback=_keep_for_loading)
     base = kept("--base", help="What an adapter is merged into, in place of the model that it names.")
     tokenizer = kept("--tokenizer", help="A hub name or folder whose tokenizer takes the place of MODEL's.")
-    dtype = click.option("--dtype", default="float32", show_default=True, help="float32, float64, float16 or bfloat16.")
-    return click.argument("model")(device_option(dtype(base(tokenizer(json_option(command))))))
+    engine = kept("--engine", help="native or transformers.  [default: native where it can follow the model]")
+    trust = kept("--trust-remote-code", is_flag=True, help="Let the transformers engine run the checkpoint's own code.")
+    dtype = click.option("--dtype", help="float32, float64, float16 or bfloat16.  [default: float32]")
+    return click.argument("model")(device_option(dtype(base(tokenizer(engine(trust(json_option(command))))))))
 
 
 def _keep_for_loading(context: click.Context, option: click.Parameter, value: str | None) -> None:

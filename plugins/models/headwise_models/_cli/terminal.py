@@ -8,13 +8,13 @@ import click
 import numpy as np
 
 from headwise.services import print_table, printable
-from headwise_models._explaining.answer import AnswerExplanation
-from headwise_models._explaining.explanation import Evidence, ranked_heads
-from headwise_models._explaining.image_explanation import ImageExplanation
-from headwise_models._explaining.scores import Floats
+from headwise_models._arrays import Floats
 from headwise_models._report import sentences
 from headwise_models._report.view import ANSWER, Report, colour, largest
 from headwise_models._report.wording import percent, unfenced
+from headwise_models._results.answer import AnswerExplanation
+from headwise_models._results.explanation import BaseExplanation, ranked_heads
+from headwise_models._results.image import ImageExplanation
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 12
 
 
-def print_explanation(evidence: Evidence, extras: Collection[str] = ()) -> None:
+def print_explanation(evidence: BaseExplanation, extras: Collection[str] = ()) -> None:
     """`extras` may hold "words", "account", "layers" and "heads"."""
     report = Report(evidence, "words" in extras)
     _print_text(report, "account" in extras)
@@ -129,7 +129,7 @@ def _print_layers(report: Report) -> None:
     print_table(("layer", "relevance", "strongest places"), rows)
 
 
-def _print_heads(e: Evidence | ImageExplanation, report: Report | None = None) -> None:
+def _print_heads(e: BaseExplanation | ImageExplanation, report: Report | None = None) -> None:
     attention, rows = None if report is None else report.attention(report.whole), []
     for layer, head, relevance in ranked_heads(e.head_relevance, e.head_counts)[:_MOST_ROWS]:
         rows.append([str(layer), str(head), f"{relevance:+.4f}"])

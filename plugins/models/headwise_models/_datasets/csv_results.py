@@ -14,9 +14,9 @@ from headwise.services import printable
 from headwise_models._datasets.lines import MOST_CHARACTERS
 from headwise_models._datasets.prompt_file import Row
 from headwise_models._datasets.result_formats import ResultFormat, StoredResult, canonical, parsed
-from headwise_models._explaining.answer import AnswerExplanation
-from headwise_models._explaining.explanation import Evidence
 from headwise_models._report.tally import leading_words, stored_evidence
+from headwise_models._results.answer import AnswerExplanation
+from headwise_models._results.explanation import BaseExplanation
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _OURS = ("row", "prompt", "prediction", "target", "contrast", "probability", "score", "for", "against", "error")
@@ -126,7 +126,7 @@ def _cells(result: dict[str, Any]) -> dict[str, str]:
     return {name: _text(value) for name, value in (ours | theirs).items()} | _result_cells(result)
 
 
-def _of_answer(e: Evidence) -> dict[str, Any]:
+def _of_answer(e: BaseExplanation) -> dict[str, Any]:
     if not isinstance(e, AnswerExplanation):
         return {}
     return {"target": e.answer, "probability": float(e.probabilities.prod(dtype=float))}

@@ -2,36 +2,41 @@
 
 import dataclasses
 import hashlib
-import inspect
 import json
 import re
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headwise import ConfigError
+from headwise import ConfigError, LRPConfig, Module
 from headwise.ops import Rule
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
 from headwise_models._datasets.prompt_file import Row
 from headwise_models._datasets.results import result_line
 from headwise_models._errors import NumericError, PromptError
+from headwise_models._heads.activation import Activation, ActivationHead
+from headwise_models._heads.base import ScoreRequest
+from headwise_models._heads.logits import LabelHead, LogitHead
+from headwise_models._models.base import TextModel
+from headwise_models._models.language import LanguageModel
+from headwise_models._options import ExplainOptions
+from headwise_models._pipeline import PER_PROMPT, Pipeline
 
 _PER_ROW = ("target", "contrast", "pair", "at")
-_LISTS = tuple(f"{name}s" for name in _PER_ROW)  # as explain_batch names them
-_NOT_OPTIONS = ("prompt", "prompts", "answer", "contrast", *_LISTS)
+_ANSWER_DEFAULTS = {"max_new_tokens": 32, "settings": None, "per_token": True}
 
 
 def check_reads_text(model: Any) -> None:
-    if not hasattr(model, "explain_batch") or not hasattr(model, "tokenizer"):
+    if not isinstance(model, TextModel):
         raise ConfigError(f"model must be a loaded language model, or another that reads text, got {model!r}")
 
 
 def check_chats(model: Any, template_args: Any, prompt: Any = "a") -> dict[str, Any]:
     """Return the options that make a question a chat."""
-    if not hasattr(model, "generate"):
+    if "chat" not in model.pipeline.arguments:
         raise ConfigError(f"chat needs a language model, got {model!r}")
     options = {"chat": True, "template_args": template_args}
-    model._question(prompt, None, None, **options)
+    model.pipeline.process(prompt, **options)
     return options
 
 
@@ -48,48 +53,52 @@ class RowExplainer:
         self._model, self.choices = model, Choices(given, ids)
         self._system = given.get("system")
         self._answers = bool(given.keys() & {"answer", "answer_column", "max_new_tokens"})
-        if self._answers and not hasattr(model, "explain_answer"):
+        if self._answers and not isinstance(model, LanguageModel):
             raise ConfigError(f"an answer needs a language model, got {model!r}")
         if self._answers and "target" in self.choices.asked:
             raise ConfigError("an answer's tokens are its targets, so it takes no target")
-        parameters = inspect.signature(model.explain_answer if self._answers else model.explain_batch).parameters
-        defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
+        pipeline: Pipeline = model.pipeline
+        is_activation, of_prompt = (
+            isinstance(given.get("target"), Activation),
+            [n for n in pipeline.arguments if n not in PER_PROMPT],
+        )
+        defaults = dict.fromkeys(of_prompt) | vars(ExplainOptions()) | (_ANSWER_DEFAULTS if self._answers else {})
         self._options = {name: value for name, value in given.items() if name in defaults}
         own = (*CHOICE_OPTIONS, "system") if "chat" in defaults else CHOICE_OPTIONS
         if unknown := [k for k, v in given.items() if k not in (*defaults, *own) and v is not False]:
             raise ConfigError(f"{unknown[0]} is not an option here; the options are {', '.join(defaults)}")
         self._per_row = [name for name in _PER_ROW if name in self.choices.asked]
-        if unfit := [name for name in self._per_row if name not in model._choices]:
+        if unfit := [name for name in self._per_row if name not in (*pipeline.arguments, *["target"] * is_activation)]:
             raise ConfigError(f"{unfit[0]} is not an option for {model!r}")
-        if lacking := [name for name in model._needed_choices if name not in self._per_row]:
+        if lacking := [name for name in pipeline.head.required if name not in self._per_row and not is_activation]:
             raise ConfigError(
                 f"{model!r} needs {lacking[0]}_column (--{lacking[0]}-column), or one {lacking[0]} for all"
             )
         # What is wrong for every row is said once, here.
         chats = bool(given.get("chat") or given.get("template_args")) or self._system is not None
         self._chat = check_chats(model, given.get("template_args"), self._prompt(Row(0, 0, "a", {}))) if chats else {}
-        shared = self.choices.shared
-        target, contrast = model._check_choices(shared["target"], None if self._answers else shared["contrast"])
-        if target is not None and target == contrast:
-            raise PromptError("contrast must differ from the target")
+        self._of_prompt = {name: given[name] for name in of_prompt if name in given} | self._chat
+        self._edit = pipeline.split_options(self._options)[0].edit
+        target, contrast = self.choices.shared["target"], None if self._answers else self.choices.shared["contrast"]
+        if isinstance(target, Activation):
+            ActivationHead(target, pipeline.catalog(None, self._edit))
+        elif isinstance(head := pipeline.head, LogitHead):
+            head.choices(target, contrast)
+            if head.activation != "softmax" and isinstance(head, LabelHead) and len(head.labels) > 1:
+                given.setdefault("score", "logit")
+        defaults["score"] = "centered"  # what results that name no score have
         # Defaults are left out, so that an option which is added later does not set old results apart.
         settings = {k: v for k, v in given.items() if k == "max_new_tokens" or not _is_default(v, defaults.get(k))}
         settings.pop("recompute", None)
         if "rules" in settings:  # their order counts
             settings["rules"] = list(settings["rules"].items())
         settings = json.loads(json.dumps({"dtype": model.dtype, **settings}, default=_plain, sort_keys=True))
-        digest = model._digest.hexdigest(model._network, chats=chats, generates=self._answers)
-        self.run = {"checkpoint": digest, "options": settings}
-        if (pooling := model._plan.sentences) is not None:
-            self.run["checkpoint"] = hashlib.sha256(f"{self.run['checkpoint']}{pooling}".encode()).hexdigest()[:32]
-        if model.tokenizer is not None:  # under a key of its own, so that results which lack it can still be resumed
-            stated = json.dumps(model.tokenizer.config, sort_keys=True)
-            self.run["tokenizer"] = hashlib.sha256(stated.encode()).hexdigest()[:32]
+        self.run = {**pipeline.digests(chats, self._answers), "options": settings}
 
     def count_tokens(self, row: Row) -> int:
         """It raises for a row that the model cannot take, so that the row spoils no batch."""
         chosen = self.choices.of(row) | ({"contrast": None} if self._answers else {})
-        return len(self._question(self._prompt(row), chosen).tokens.ids)
+        return sum(map(len, self._request(self._prompt(row), chosen).inputs))
 
     def lines(self, rows: Sequence[Row]) -> list[tuple[int, str, str | None]]:
         """For each row: its number, its line of results, and the message if it is a bad one."""
@@ -118,9 +127,10 @@ class RowExplainer:
             raise PromptError("a system message goes with a prompt that is a text")
         return [{"role": "system", "content": self._system}, {"role": "user", "content": row.prompt}]
 
-    def _question(self, prompt: Any, chosen: Mapping[str, Any]) -> Any:
-        given = {"target": None, "contrast": None} | {name: chosen[name] for name in self._per_row}
-        return self._model._question(prompt, **given, **self._chat)
+    def _request(self, prompt: Any, chosen: Mapping[str, Any]) -> ScoreRequest:
+        own = {name: chosen[name] for name in self._per_row}
+        request: ScoreRequest = self._model.pipeline.request(prompt, self._edit, **own, **self._of_prompt)
+        return request
 
     def _explain(self, prompts: Sequence[Any], choices: Sequence[Mapping[str, Any]]) -> Any:
         """A row whose contrast turns out to be its prediction is explained without it."""
@@ -140,7 +150,8 @@ class RowExplainer:
     def _is_contrast(self, e: Any, prompt: Any, chosen: Mapping[str, Any]) -> bool:
         if self._answers:
             return chosen["contrast"] in (e.answer, e.answer_ids)
-        return bool(e.prediction_id == self._question(prompt, chosen).contrast_id)
+        contrasts = self._request(prompt, chosen).contrasts  # a span's id is another in each window
+        return e.prediction_id in contrasts or (e.target_kind == "answer" and e.prediction == chosen["contrast"])
 
     def _as_chosen(self, prompts: Sequence[Any], choices: Sequence[Mapping[str, Any]]) -> Any:
         if self._answers:
@@ -161,12 +172,21 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    return (value is False and default is None) or (type(value) is type(default) and value == default)
+    if isinstance(value, list | tuple) and isinstance(default, list):
+        return not value
+    return (value is False and default is None) or (isinstance(value, str | int | float) and value == default)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Rule):
         return {"rule": type(value).__qualname__, **vars(value)}
+    if isinstance(value, Module):
+        weights = b"".join(array.tobytes() for array in value.state_dict().values())
+        return {"module": type(value).__qualname__, "weights": hashlib.sha256(weights).hexdigest()[:32]}
+    if isinstance(value, LRPConfig):
+        return value.to_dict()
     if isinstance(value, Mapping):
         return dict(value)
+    if callable(value):
+        raise ConfigError("a plain function has no relevance rule, so it cannot be explained; give a headwise module")
     return vars(value) if dataclasses.is_dataclass(value) else value.tolist()

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from headwise import BackendUnavailableError, ConfigError
 from headwise.checks import one_of
 from headwise.plugins import DiffModel, DiffPeer
-from headwise_models._diffing.adapter import Call, is_transformers_model
+from headwise_models._diffing.adapter import DiffCall, is_transformers_model
 from headwise_models._diffing.stage_map import Heard, StageMap
 from headwise_models._errors import CheckpointError
-from headwise_models._tasks.encoder_decoder import EncoderDecoderModel
-from headwise_models._tasks.image_classifier import ImageClassifier
+from headwise_models._inputs import Batch
 
 _DTYPES = ("bfloat16", "float16", "float32")  # in float64, its norms, RoPE and softmax still work in float32
 _AUTO_CLASSES = {
@@ -44,25 +43,25 @@ def as_peer(given: Any) -> DiffPeer | None:
 
 def _run(theirs: Any, dtype: str, model: DiffModel) -> tuple[dict[str, NDArray[Any]], NDArray[Any]]:
     call = model.source
-    if not isinstance(call, Call):
+    if not isinstance(call, DiffCall):
         raise ConfigError("transformers can be a side only for a model of headwise_models")
     theirs = _loaded(call, dtype) if theirs is None else theirs
-    stages = StageMap(call.model._plan, call.module, call.x, dict(theirs.named_modules()))
+    stages = StageMap(call.engine.plan, call.module, call.x, dict(theirs.named_modules()))
     heard, logits = _listen(theirs, call, stages.wanted)
-    if logits.shape[-1] != call.model._network.head.out_features:
+    if logits.shape[-1] != call.engine.network.head.out_features:
         raise ConfigError(
-            f"the sides do not belong together: {call.model.name} does not have {logits.shape[-1]} logits"
+            f"the sides do not belong together: {call.pipeline.name} does not have {logits.shape[-1]} logits"
         )
     return stages.translate(heard, logits), logits
 
 
-def _loaded(call: Call, dtype: str) -> Any:
-    if not call.model._source.is_whole:
+def _loaded(call: DiffCall, dtype: str) -> Any:
+    if (source := call.engine.source) is None or not source.is_whole:
         raise ConfigError(
-            f"transformers cannot load {call.model.name} from files, since it is in memory or has an adapter; give the "
-            "transformers or PEFT model itself as the side"
+            f"transformers cannot load {call.pipeline.name} from files, since it is in memory or has an adapter; give "
+            "the transformers or PEFT model itself as the side"
         )
-    auto = _AUTO_CLASSES[one_of("the task of a model that transformers runs", call.model._plan.task, _AUTO_CLASSES)]
+    auto = _AUTO_CLASSES[one_of("the task of a model that transformers runs", call.pipeline.task, _AUTO_CLASSES)]
     try:
         import_module("torch")
         transformers = import_module("transformers")
@@ -72,12 +71,12 @@ def _loaded(call: Call, dtype: str) -> Any:
     options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
     options |= {"use_safetensors": True, "trust_remote_code": False}
     try:
-        return getattr(transformers, auto).from_pretrained(call.model._source.folder, dtype=dtype, **options)
+        return getattr(transformers, auto).from_pretrained(source.folder, dtype=dtype, **options)
     except Exception as error:
-        raise CheckpointError(f"transformers cannot load {call.model.name}: {error}") from error
+        raise CheckpointError(f"transformers cannot load {call.pipeline.name}: {error}") from error
 
 
-def _listen(theirs: Any, call: Call, names: Collection[str]) -> tuple[dict[str, Heard], NDArray[Any]]:
+def _listen(theirs: Any, call: DiffCall, names: Collection[str]) -> tuple[dict[str, Heard], NDArray[Any]]:
     """Run `theirs` once, and leave it as it was. A module counts if it was called once, from one tensor to another."""
     torch, calls = import_module("torch"), defaultdict[str, list[Heard | None]](list)
 
@@ -89,16 +88,10 @@ def _listen(theirs: Any, call: Call, names: Collection[str]) -> tuple[dict[str, 
         plain = len(arguments) == 1 and torch.is_tensor(arguments[0]) and torch.is_tensor(output)
         calls[name].append(Heard(host(arguments[0]), host(output)) if plain else None)
 
-    inputs = {}
-    if call.tokens is not None:
-        rows = {"input_ids": call.tokens.ids, "token_type_ids": call.tokens.types}
-        if isinstance(call.model, EncoderDecoderModel):
-            opening = list(call.model._vocabulary.opening)
-            rows = {"input_ids": call.tokens.ids[: -len(opening)], "decoder_input_ids": opening}
-        inputs = {key: torch.tensor([row], device=theirs.device) for key, row in rows.items() if row is not None}
-    elif isinstance(call.model, ImageClassifier):
-        pixels = call.module.backend.to_numpy(call.model.preprocess(call.given))
-        inputs = {"pixel_values": torch.tensor(pixels).to(theirs.device, theirs.dtype)}
+    batch = Batch.of([call.model_input])
+    ids = {key: getattr(batch, key) for key in ("input_ids", "token_type_ids", "decoder_input_ids")}
+    inputs = {key: torch.tensor(rows, device=theirs.device) for key, rows in ids.items() if rows is not None}
+    inputs |= {key: torch.tensor(array).to(theirs.device, theirs.dtype) for key, array in batch.features.items()}
     with ExitStack() as undo, torch.no_grad():
         for name, module in theirs.named_modules():
             undo.callback(setattr, module, "training", module.training)

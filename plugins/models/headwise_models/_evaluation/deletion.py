@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -12,22 +13,28 @@ from numpy.typing import NDArray
 from headwise import ConfigError
 from headwise.checks import one_of, whole_number
 from headwise.services import progress
+from headwise_models._arrays import Floats
 from headwise_models._datasets.explainer import check_chats, check_reads_text
 from headwise_models._errors import PromptError
-from headwise_models._evaluation.methods import Ranked, obstacle_to_rollout, rank_tokens
+from headwise_models._evaluation.methods import obstacle_to_rollout, rank_tokens
 from headwise_models._evaluation.result import Evaluation
 from headwise_models._evaluation.wording import METHODS
-from headwise_models._explaining.scores import SCORES, Floats
-from headwise_models._networks.network import hidden_state
-from headwise_models._tasks.language_model import LanguageModel
-from headwise_models._tasks.text_classifier import TextClassifier
+from headwise_models._heads.base import Score, ScoreRequest
+from headwise_models._inputs import ModelInput
+from headwise_models._models.encoders import TextClassifier
+from headwise_models._models.language import LanguageModel
+from headwise_models._options import ExplainOptions
+from headwise_models._pipeline import Pipeline
+from headwise_models._processors.base import for_each_prompt
+from headwise_models._processors.text import Prompt
+from headwise_models._running.forward import inputs_of, scores
+from headwise_models._running.generation import text_processor
+from headwise_models._stages.edits import Set
 from headwise_models._text.chat import TemplateArgs
-from headwise_models._text.prompts import Prompt, Question, ask_each
-from headwise_models._text.tokenizer import Tokens
 
 DELETIONS = ("zero", "remove")
 MOST_STEPS = 1000
-_RANKED_TOKENS, _DELETED_TOKENS = 256, 1024  # in one pass; the first kind of pass keeps all its activations
+_RANKED_TOKENS = 256  # in one pass, which keeps all its activations
 
 
 def built_in_prompts() -> list[str]:
@@ -47,10 +54,11 @@ def evaluate(
     *,
     targets: Sequence[int | str | None] | None = None,
     contrasts: Sequence[int | str | None] | None = None,
+    pairs: Sequence[str] | None = None,
     chat: bool = False,
     template_args: TemplateArgs = None,
     methods: Sequence[str] | None = None,
-    score: str = "centered",
+    score: str | None = None,
     deletion: str = "zero",
     steps: int = 10,
     seed: int = 0,
@@ -68,30 +76,31 @@ def evaluate(
     """
     check_can_evaluate(model)
     chat_options = check_chats(model, template_args) if chat or template_args else {}
-    score, deletion = one_of("score", score, SCORES), one_of("deletion", deletion, DELETIONS)
+    score, deletion = ExplainOptions(score=score).score, one_of("deletion", deletion, DELETIONS)
     steps, seed = whole_number("steps", steps, 2), whole_number("seed", seed, 0)
     if steps > MOST_STEPS:
         raise ConfigError(f"steps must be at most {MOST_STEPS}, got {steps}")
     methods = _chosen_methods(model, methods)
     prompts = built_in_prompts() if prompts is None else prompts
-    questions = ask_each(partial(checked_question, model, **chat_options), prompts, targets, contrasts)
-    if len(questions) < 2:
-        raise PromptError(f"a confidence interval needs at least 2 prompts, got {len(questions)}")
+    pipeline, columns = model.pipeline, {"target": targets, "contrast": contrasts, "pair": pairs}
+    requests = for_each_prompt(partial(checked_request, pipeline, **chat_options), prompts, columns)
+    if len(requests) < 2:
+        raise PromptError(f"a confidence interval needs at least 2 prompts, got {len(requests)}")
 
-    curves = np.empty((len(methods), 2, len(questions), steps + 1))
-    with progress("evaluating", len(questions), unit="prompts") as step:
-        for group in _groups(questions):
-            rankings = rank_tokens(model, [questions[index] for index in group], methods, score)
+    curves, kinds = np.empty((len(methods), 2, len(requests), steps + 1)), set[str]()
+    with progress("evaluating", len(requests), unit="prompts") as step:
+        for group in _groups(requests):
+            rankings = rank_tokens(pipeline, [requests[index] for index in group], methods, score)
             for index, ranked in zip(group, rankings, strict=True):
-                ids = np.array(questions[index].tokens.ids)
-                ranked.relevance["random"] = np.random.default_rng([seed, index]).random(len(ids))
-                free = _deletable(model, ids)
+                free = _deletable(pipeline, requests[index].inputs[0])
+                ranked.relevance["random"] = np.random.default_rng([seed, index]).random(len(free))
                 kept = np.array([kept_tokens(ranked.relevance[method], free, steps) for method in methods])
-                curves[:, :, index] = _scores(model, questions[index].tokens, kept, ranked, deletion)
+                curves[:, :, index] = _scores(pipeline, ranked.score, kept, deletion)
+                kinds.add(ranked.score.kind)
                 step()
     return Evaluation(
         model=model.name,
-        score_kind="contrast" if all(question.contrast_id is not None for question in questions) else score,
+        score_kind=next(iter(kinds - {"contrast"}), "contrast"),
         deletion=deletion,
         seed=seed,
         most_first=dict(zip(methods, curves[:, 0], strict=True)),
@@ -99,13 +108,13 @@ def evaluate(
     )
 
 
-def checked_question(model: Any, prompt: Prompt, target: Any, contrast: Any, **chat_options: Any) -> Question:
-    question: Question = model._question(prompt, target, contrast, **chat_options)
-    if question.contrast_id is not None and question.target_id in (None, question.contrast_id):
+def checked_request(pipeline: Pipeline, prompt: Any, **arguments: Any) -> ScoreRequest:
+    request = pipeline.request(prompt, **arguments)
+    if request.contrasts and not request.targets:
         raise PromptError("a contrast needs a target that differs from it")
-    if _deletable(model, np.array(question.tokens.ids)).sum() < 2:
+    if _deletable(pipeline, request.inputs[0]).sum() < 2:
         raise PromptError("the prompt needs at least 2 tokens that can be deleted, or there is no order to test")
-    return question
+    return request
 
 
 def kept_tokens(relevance: Floats, deletable: NDArray[np.bool_], steps: int) -> NDArray[np.bool_]:
@@ -122,7 +131,7 @@ def _chosen_methods(model: Any, methods: Sequence[str] | None) -> list[str]:
     if isinstance(methods, str) or (methods is not None and not len(methods)):
         raise ConfigError(f"methods must be a list of one or more of {', '.join(METHODS)}, got {methods!r}")
     chosen = [one_of("method", method, METHODS) for method in dict.fromkeys(methods or METHODS)]
-    if "rollout" in chosen and (obstacle := obstacle_to_rollout(model)):
+    if "rollout" in chosen and (obstacle := obstacle_to_rollout(model.pipeline)):
         reason = f"rollout needs attention weights over one sequence in every layer, and this model has {obstacle}"
         if methods is not None:
             raise ConfigError(reason)
@@ -131,16 +140,18 @@ def _chosen_methods(model: Any, methods: Sequence[str] | None) -> list[str]:
     return chosen
 
 
-def _deletable(model: Any, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+def _deletable(pipeline: Pipeline, model_input: ModelInput) -> NDArray[np.bool_]:
     """Special tokens stay: a model breaks without them, whatever the prompt says."""
-    added = {} if model.tokenizer is None else model.tokenizer.added_tokens_decoder
-    is_given = np.arange(len(ids)) < len(ids) - len(model._vocabulary.opening)
-    return is_given & ~np.isin(ids, [index for index, token in added.items() if token.special])
+    tokenizer, is_source = (
+        text_processor(pipeline).vocabulary.tokenizer,
+        np.arange(len(model_input)) < len(model_input.input_ids),
+    )
+    return is_source & ~np.isin(model_input.tokens.ids, [] if tokenizer is None else tokenizer.all_special_ids)
 
 
-def _groups(questions: Sequence[Question]) -> Iterator[list[int]]:
+def _groups(requests: Sequence[ScoreRequest]) -> Iterator[list[int]]:
     group: list[int] = []
-    for length, index in sorted((len(question.tokens.ids), index) for index, question in enumerate(questions)):
+    for length, index in sorted((len(request.inputs[0]), index) for index, request in enumerate(requests)):
         if group and (len(group) + 1) * length > _RANKED_TOKENS:
             yield group
             group = []
@@ -148,22 +159,21 @@ def _groups(questions: Sequence[Question]) -> Iterator[list[int]]:
     yield group
 
 
-def _scores(model: Any, tokens: Tokens, kept: NDArray[np.bool_], ranked: Ranked, deletion: str) -> Floats:
+def _scores(pipeline: Pipeline, score: Score, kept: NDArray[np.bool_], deletion: str) -> Floats:
     """The score for each row of `kept`, (..., L). Methods often agree on a row, which then runs once."""
-    network, backend, ids = model._network, model._network.backend, np.array(tokens.ids)
-    rows, given = kept.reshape(-1, len(ids)).copy(), len(ids) - len(model._vocabulary.opening)
+    (whole,), contrasts = score.request.inputs, () if score.contrast_id is None else (score.contrast_id,)
+    rows, given = kept.reshape(-1, len(whole)).copy(), len(whole.input_ids)
     if deletion == "remove":  # a model needs one token, so with none left it gets the last
         rows[~rows[:, :given].any(axis=1), given - 1] = True
     distinct, back = np.unique(rows, axis=0, return_inverse=True)
-    scores = np.full(len(distinct), ranked.score.value)
-    to_run = sorted(np.flatnonzero(~distinct.all(axis=1)), key=lambda row: distinct[row].sum())
-    size = max(1, _DELETED_TOKENS // len(ids) // (1 if deletion == "zero" else 4))  # more, shorter batches pad less
-    for start in range(0, len(to_run), size):
-        batch = to_run[start : start + size]
-        feed = model._feed([tokens if deletion == "zero" else tokens.only(distinct[row]) for row in batch], 1)
-        if deletion == "zero":
-            left = backend.xp.where(backend.from_numpy(distinct[batch, :given, None]), feed.arrays[0], 0.0)
-            feed = feed._replace(arrays=[left, *feed.arrays[1:]])
-        hidden = backend.xp.reshape(hidden_state(network, feed), (len(batch), -1))
-        scores[batch] = model._readout.value_at(ranked.score, ranked.hidden, hidden)
-    return scores[back].reshape(kept.shape[:-1])
+    found, to_run = np.full(len(distinct), score.value), ~distinct.all(axis=1)
+    inputs = (replace(whole) if deletion == "zero" else whole.only(row) for row in distinct[to_run])
+    requests = [
+        replace(score.request, inputs=(each,), targets=(score.target_id,), contrasts=contrasts) for each in inputs
+    ]
+    plan = pipeline.plan(Set("embedding", 0), inputs_of(requests)) if deletion == "zero" else None
+    kind = None if contrasts else score.kind
+    found[to_run] = [
+        each.value for each in scores(pipeline, requests, kind, plan and plan.only_at(~distinct[to_run, :given]))
+    ]
+    return found[back].reshape(kept.shape[:-1])

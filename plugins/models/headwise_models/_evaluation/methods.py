@@ -1,33 +1,35 @@
 """The methods that rank a prompt's tokens, all from one forward pass."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headwise import GatedDeltaNet, LRPConfig
-from headwise.ops import AttentionOp, Op, Tape, Value
-from headwise.passes import Observer, Pass, Stage
-from headwise_models._explaining.method import Method
-from headwise_models._explaining.run import Run
-from headwise_models._explaining.scores import Ask, Floats, Score, finite_on_host
+from headwise.ops import AttentionOp, Observer, Op, Pass, Stage, Tape, Value
+from headwise_models._arrays import Floats
+from headwise_models._engines.native import NativeEngine
+from headwise_models._explaining.recorded import RecordedPass
+from headwise_models._heads.base import Score, ScoreRequest
+from headwise_models._heads.logits import NextTokenHead
 from headwise_models._networks.encoder_decoder import CrossBlock
 from headwise_models._networks.ends import PoolOp
-from headwise_models._tasks.model import TextModel
-from headwise_models._text.prompts import Question
+from headwise_models._options import ExplainOptions
+from headwise_models._pipeline import Pipeline
 
 
 class Ranked(NamedTuple):
-    """A prompt's score, the hidden state that it was read from, and each method's value for each token."""
+    """A prompt's score, and each method's value for each token."""
 
     score: Score
-    hidden: Floats
     relevance: dict[str, Floats]
 
 
-def obstacle_to_rollout(model: TextModel) -> str | None:
+def obstacle_to_rollout(pipeline: Pipeline) -> str | None:
+    if not isinstance(pipeline.engine, NativeEngine):
+        return "an engine that does not show them"
     kinds = {GatedDeltaNet: "recurrent layers", CrossBlock: "cross-attention"}
-    modules = [module for _, module in model._network.named_modules()]
+    modules = [module for _, module in pipeline.engine.network.named_modules()]
     return next((name for kind, name in kinds.items() if any(isinstance(each, kind) for each in modules)), None)
 
 
@@ -55,30 +57,29 @@ def rollout(layers: Sequence[Floats], read_at: int | Floats) -> Floats:
     return flow
 
 
-def rank_tokens(model: TextModel, questions: Sequence[Question], methods: Sequence[str], kind: str) -> list[Ranked]:
+def rank_tokens(
+    pipeline: Pipeline, requests: Sequence[ScoreRequest], methods: Sequence[str], kind: str | None
+) -> list[Ranked]:
     """Every one of `methods` but "random", which needs no model."""
-    feed, attention = model._feed([question.tokens for question in questions], 1), _MeanAttention()
-    method = Method(kind, observers=[attention] if "rollout" in methods else [])
-    run = Run(model._network, feed, method, true_gradient="gradient_x_input" in methods)
-    asks = [Ask(row, -1, question.target_id, question.contrast_id) for row, question in enumerate(questions)]
-    scores, real = model._readout.scores(run.output, asks, kind), feed.options["padding_mask"]
-    found: dict[str, list[Floats]] = {}
-    for name in methods:
-        if name in ("attnlrp", "cplrp"):
-            found[name] = run.trace(scores, LRPConfig(attention=name)).inputs
-        elif name == "gradient_x_input":
-            found[name] = run.trace(scores, kind=Pass.GRADIENT).inputs
-        elif name == "rollout":  # a language model reads its last token, and a classifier its first, unless it pools
-            read_at = [-1] * len(real) if model._reads_last_token else real.argmax(axis=1).tolist()
-            read_at = read_at if attention.pooled is None else list(attention.pooled)
-            flows = [rollout([a[row] for a in attention.layers], at) for row, at in enumerate(read_at)]
-            found[name] = [np.array(flows)]
-    states = finite_on_host(model._network.backend, "hidden states", run.output[:, -1, :])
-
-    def of_row(inputs: list[Floats], row: int) -> Floats:
-        return np.concatenate([x[row, places] for x, places in zip(inputs, model._columns(feed, row), strict=True)])
-
-    return [
-        Ranked(score, states[row], {name: of_row(inputs, row) for name, inputs in found.items()})
-        for row, score in enumerate(scores)
-    ]
+    attention, inputs, found = _MeanAttention(), [request.inputs[0] for request in requests], dict[str, list[Floats]]()
+    observers, true_gradient = [attention] * ("rollout" in methods), "gradient_x_input" in methods
+    with RecordedPass(
+        pipeline, requests, ExplainOptions(score=kind), observers=observers, true_gradient=true_gradient
+    ) as recorded:
+        scores = recorded.scores(requests)
+        for name in methods:
+            if name in ("attnlrp", "cplrp", "gradient_x_input"):
+                is_gradient = name == "gradient_x_input"
+                by_input = (
+                    recorded.attribute(scores, kind=Pass.GRADIENT)
+                    if is_gradient
+                    else recorded.attribute(scores, LRPConfig(attention=name))
+                )
+                found[name] = [by_input[each].tokens for each in inputs]
+    if "rollout" in methods:  # a language model reads its last token, and a classifier its first, unless it pools
+        places: list[Any] = [-1 if isinstance(pipeline.head, NextTokenHead) else -len(each) for each in inputs]
+        places = places if attention.pooled is None else list(attention.pooled)
+        found["rollout"] = [
+            rollout([a[row] for a in attention.layers], at)[-len(inputs[row]) :] for row, at in enumerate(places)
+        ]
+    return [Ranked(score, {name: rows[row] for name, rows in found.items()}) for row, score in enumerate(scores)]

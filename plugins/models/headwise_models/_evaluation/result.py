@@ -8,7 +8,7 @@ import numpy as np
 
 from headwise.checks import one_of
 from headwise.services import PathLike, replacing
-from headwise_models._explaining.scores import Floats
+from headwise_models._arrays import Floats
 
 FORMAT_VERSION = 1
 CONFIDENCE = 0.95

@@ -1,1 +1,1 @@
-"""The one pipeline from a forward pass to relevance, and its results, which are plain data."""
+"""Explanations, as functions of a pipeline."""

@@ -1,24 +1,16 @@
 """GPT-NeoX, which Pythia is built on: a parallel residual, and a rotation of only a part of each head."""
 
 from functools import partial
-from typing import Any
 
 from headwise import LayerNorm, MultiHeadAttention
 from headwise.checks import divides
-from headwise.ops import AddOp, Role, Tape, Value
-from headwise_models.kit import BLANK, MLP, Block, Config, Decoder, Family, Plan, Stored, Table, last_tokens, within
+from headwise_models.kit import BLANK, MLP, Block, Config, Decoder, Family, Plan, Stored, Table, within
 
 _UNUSED = r".*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"
 
 
 class _ParallelBlock(Block):
-    """`x + attention(norm(x)) + mlp(norm(x))`."""
-
-    def wire(self, tape: Tape, x: Value, *, last: int | None = None, **options: Any) -> Value:
-        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), last, **options)
-        x = last_tokens(tape, x, last)
-        changed = self.feed_forward(tape, tape.run("mlp_norm", self.mlp_norm, x))
-        return tape.apply("output", AddOp(), tape.apply("branches", AddOp(), changed, mixed), x, role=Role.BLOCK_OUTPUT)
+    parallel = True
 
 
 def _tensors(heads: int) -> Table:

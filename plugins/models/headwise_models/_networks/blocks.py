@@ -1,6 +1,7 @@
 """The pieces of a transformer around its attention layer."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -53,20 +54,65 @@ class MLP(Part):
         return tape.run("down_proj", self.down_proj, hidden, role=output)  # (N, L, width)
 
 
+class Branch(NamedTuple):
+    """A residual branch of a block: a norm, and then a layer whose output is added to the stream.
+
+    Attributes:
+        name: "attention" or "mlp". Its norm is the block's attribute and stage `{name}_norm`.
+        layer: the block's `attend` or `feed_forward`.
+        parallel: whether it reads the stream as the branch before it did, without that one's output.
+    """
+
+    name: str
+    norm: Module
+    layer: Callable[..., Value]
+    parallel: bool = False
+
+    def normed(self, tape: Tape, x: Value) -> Value:
+        return tape.run(f"{self.name}_norm", self.norm, x)
+
+
+def add_branches(tape: Tape, x: Value, branches: Sequence[Branch], output_of: Callable[[int, Value], Value]) -> Value:
+    """The stream after `branches`. `output_of` gets one's index and what it reads, and may drop early tokens."""
+    pending: Value | None = None
+    for index, branch in enumerate(branches):
+        output = output_of(index, x)
+        x, is_last = last_tokens(tape, x, output.shape[1] if output.shape != x.shape else None), branch.name == "mlp"
+        if pending is not None:
+            pending, x = (
+                None,
+                tape.apply(
+                    "output", AddOp(), tape.apply("branches", AddOp(), output, pending), x, role=Role.BLOCK_OUTPUT
+                ),
+            )
+        elif branches[index + 1 :] and branches[index + 1].parallel:
+            pending = output
+        else:
+            name, role = ("output", Role.BLOCK_OUTPUT) if is_last else (f"{branch.name}_residual", None)
+            x = tape.apply(name, AddOp(), x, output, role=role)
+    return x
+
+
 class Block(Part):
-    """A pre-norm block: `x + attention(norm(x))`, then `x + mlp(norm(x))`. Its options go to the attention layer."""
+    """A pre-norm block: `x + attention(norm(x))`, then `x + mlp(norm(x))`. Its options go to the attention layer.
+
+    If a subclass sets `parallel`, it is `x + attention(norm(x)) + mlp(norm(x))`.
+    """
 
     replayable = True
+    parallel: ClassVar[bool] = False
 
     def __init__(self, attention_norm: Module, attention: Module, mlp_norm: Module, mlp: Module) -> None:
         super().__init__()
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
     def wire(self, tape: Tape, x: Value, *, last: int | None = None, **options: Any) -> Value:
-        mixed = self.attend(tape, tape.run("attention_norm", self.attention_norm, x), last, **options)
-        x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, last), mixed)
-        changed = self.feed_forward(tape, tape.run("mlp_norm", self.mlp_norm, x))
-        return tape.apply("output", AddOp(), x, changed, role=Role.BLOCK_OUTPUT)
+        return wire_branches(tape, x, self.branches(self.parallel), last, **options)
+
+    def branches(self, parallel: bool) -> tuple[Branch, Branch]:
+        return Branch("attention", self.attention_norm, self.attend), Branch(
+            "mlp", self.mlp_norm, self.feed_forward, parallel
+        )
 
     def attend(self, tape: Tape, x: Value, last: int | None = None, **options: Any) -> Value:
         """Run the attention layer. With `last`, the result has only so many final tokens."""
@@ -79,6 +125,16 @@ class Block(Part):
 
     def feed_forward(self, tape: Tape, x: Value) -> Value:
         return tape.run("mlp", self.mlp, x, role=Role.MLP_OUTPUT)
+
+
+def wire_branches(tape: Tape, x: Value, branches: Sequence[Branch], last: int | None = None, **options: Any) -> Value:
+    """`last` and `options` are the attention's."""
+
+    def output_of(index: int, stream: Value) -> Value:
+        branch, normed = branches[index], branches[index].normed(tape, stream)
+        return branch.layer(tape, normed, last, **options) if branch.name == "attention" else branch.layer(tape, normed)
+
+    return add_branches(tape, x, branches, output_of)
 
 
 class PostNormBlock(Block):

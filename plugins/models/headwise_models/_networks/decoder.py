@@ -6,7 +6,7 @@ from typing import Any
 from headwise import Cache, ConfigError, Linear, Module, ModuleList
 from headwise.ops import AddOp, Padding, Role, Tape, Value
 from headwise_models._networks.blocks import BLANK, blank, run_block
-from headwise_models._networks.network import Network, lookup, offered, positions_of
+from headwise_models._networks.network import Network, lookup, positions_of, without_none
 
 
 class Decoder(Network):
@@ -53,5 +53,5 @@ class Decoder(Network):
             x = tape.apply("positions", AddOp(), x, added, role=Role.POSITIONS)
         for index, block in enumerate(self.layers):
             cache, final = caches[index] if caches else None, last if index == len(self.layers) - 1 else None
-            x = run_block(tape, index, block, x, final, **offered(padding_mask=padding, cache=cache))
+            x = run_block(tape, index, block, x, final, **without_none(padding_mask=padding, cache=cache))
         return tape.run("norm", self.norm, x)

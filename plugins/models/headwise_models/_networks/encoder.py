@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from headwise import ConfigError, Linear, Module, ModuleList
 from headwise.ops import ActivationOp, AddOp, Padding, Role, Tape, Value, reshape, take
 from headwise_models._networks.blocks import BLANK, Part, blank
-from headwise_models._networks.network import Network, lookup, offered, positions_of
+from headwise_models._networks.network import Network, lookup, positions_of, without_none
 
 
 class Encoder(Network):
@@ -36,14 +36,14 @@ class Encoder(Network):
             self.embedding = blank(vocabulary, width)
 
     def options(self, ids: NDArray[np.int64], real: NDArray[np.bool_]) -> dict[str, Any]:
-        return offered(positions=self.stem.positions(ids, real)) if isinstance(self.stem, TextStem) else {}
+        return without_none(positions=self.stem.positions(ids, real)) if isinstance(self.stem, TextStem) else {}
 
     def wire(
         self, tape: Tape, x: Value, *, padding_mask: Any = None, token_types: Any = None, positions: Any = None
     ) -> Value:
         """`token_types` and `positions` are (N, L) on the host, and go to `stem`."""
-        options = offered(padding_mask=Padding.of(tape.backend, padding_mask, *x.shape[:-1]))
-        x = tape.run("stem", self.stem, x, **options, **offered(token_types=token_types, positions=positions))
+        options = without_none(padding_mask=Padding.of(tape.backend, padding_mask, *x.shape[:-1]))
+        x = tape.run("stem", self.stem, x, **options, **without_none(token_types=token_types, positions=positions))
         for index, block in enumerate(self.layers):
             x = tape.block(f"layers.{index}", index, block, x, **options)
         return tape.run("pool", self.pool, x, **options)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from headwise import Cache, Linear, Module, ModuleList, MultiHeadAttention, Parameter
 from headwise.ops import AddOp, MultiplyOp, Padding, Role, Tape, Value, permute, take
 from headwise_models._networks.blocks import Block, Part, blank, last_tokens, run_block
-from headwise_models._networks.network import Network, lookup, offered, positions_of
+from headwise_models._networks.network import Network, lookup, positions_of, without_none
 
 
 class Stack(Part):
@@ -104,9 +104,9 @@ class CrossBlock(Block):
         mixed = self.attend(tape, normed("attention_norm", x), last, **options)
         x = tape.apply("attention_residual", AddOp(), last_tokens(tape, x, last), mixed)
         x = normed("attention_norm", x, after=True)
-        crossing = offered(memory=memory, memory_padding_mask=memory_padding_mask, cache=memory_cache)
-        asking = normed("cross_attention_norm", x)
-        read = tape.run("cross_attention", self.cross_attention, asking, role=Role.ATTENTION_OUTPUT, **crossing)
+        crossing = without_none(memory=memory, memory_padding_mask=memory_padding_mask, cache=memory_cache)
+        query_states = normed("cross_attention_norm", x)
+        read = tape.run("cross_attention", self.cross_attention, query_states, role=Role.ATTENTION_OUTPUT, **crossing)
         x = normed("cross_attention_norm", tape.apply("cross_attention_residual", AddOp(), x, read), after=True)
         changed = self.feed_forward(tape, normed("mlp_norm", x))
         if not self.post_norm:
@@ -169,17 +169,20 @@ class EncoderDecoder(Network):
         offset = caches[0].own.offset if caches else 0
         memory = None if offset else self._encode(tape, x, source_pads)
         y = self.decoder.start(tape, "decoder", y, pads, offset)
-        shared = offered(memory=memory, memory_padding_mask=source_pads, padding_mask=pads)
-        shared |= offered(relative_bias=self.decoder.bias_by_distance(tape))
+        shared = without_none(memory=memory, memory_padding_mask=source_pads, padding_mask=pads)
+        shared |= without_none(relative_bias=self.decoder.bias_by_distance(tape))
         for index in range(self.encoder_depth, len(self.layers)):
             own, crossing = caches[index - self.encoder_depth] if caches else (None, None)
-            final, options = last if index == len(self.layers) - 1 else None, offered(cache=own, memory_cache=crossing)
+            final, options = (
+                last if index == len(self.layers) - 1 else None,
+                without_none(cache=own, memory_cache=crossing),
+            )
             y = run_block(tape, index, self.layers[index], y, final, **shared, **options)
         return self.decoder.finish(tape, "decoder", y)
 
     def _encode(self, tape: Tape, x: Value, padding: Padding | None) -> Value:
         x = self.encoder.start(tape, "encoder", x, padding)
-        options = offered(padding_mask=padding, relative_bias=self.encoder.bias_by_distance(tape))
+        options = without_none(padding_mask=padding, relative_bias=self.encoder.bias_by_distance(tape))
         for index in range(self.encoder_depth):
             x = tape.block(f"layers.{index}", index, self.layers[index], x, **options)
         return self.encoder.finish(tape, "encoder", x)

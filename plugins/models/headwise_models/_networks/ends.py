@@ -12,7 +12,7 @@ from headwise.checks import one_of
 from headwise.ops import ActivationOp, Op, Padding, Signals, Tape, Value, Walk, concat
 from headwise.passes import takes
 from headwise_models._networks.blocks import BLANK, Part
-from headwise_models._networks.network import Network, offered, positions_of
+from headwise_models._networks.network import Network, positions_of, without_none
 
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")  # sentence-transformers' names
 
@@ -113,6 +113,6 @@ class Pooled(Network):
         return self.body.options(ids, real) | {"pooled": pooled}
 
     def wire(self, tape: Tape, x: Value, *, padding_mask: Any = None, pooled: Any = None, **options: Any) -> Value:
-        padded = offered(padding_mask=Padding.of(tape.backend, padding_mask, *x.shape[:2]))
+        padded = without_none(padding_mask=Padding.of(tape.backend, padding_mask, *x.shape[:2]))
         x = tape.run("", self.body, x, **padded, **options)
         return tape.run("pool", self.pool, x, **padded, pooled=pooled)

@@ -1,15 +1,14 @@
 """What the networks share, and the one way to start a pass through one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headwise import Linear, Module, ModuleList, Parameter
 from headwise.backend import Array, Backend, NarrowWeight
-from headwise.ops import Padding, Role, Tape, Value
-from headwise.passes import Keep, MarkOp, Observer, Stepper
+from headwise.ops import Keep, MarkOp, Padding, Role, Tape, Value
 from headwise_models._networks.blocks import Part
 
 
@@ -37,41 +36,31 @@ class Network(Part):
         return {}
 
 
-class Feed(NamedTuple):
-    """One call of a network: an array for each of its `inputs`, and the keywords of its `wire`."""
-
-    arrays: Sequence[Array]
-    options: Mapping[str, Any] = {}
-
-
-def enter(tape: Tape, network: Network, feed: Feed) -> tuple[list[Value], Value]:
-    """Run `network` on `tape`, and return its inputs and its output."""
-    sources, marked = [], []
-    for index, (name, x) in enumerate(zip(network.inputs, feed.arrays, strict=True)):
+def run_network(
+    tape: Tape,
+    network: Network,
+    arrays: Sequence[Array],
+    options: Mapping[str, Any],
+    sources: list[Value] | None = None,
+) -> Value:
+    """Run it on an array for each of its `inputs`. Their values go into `sources` first: a pass may end early."""
+    sources, marked = [] if sources is None else sources, []
+    for index, x in enumerate(arrays):
         sources.append(tape.input(x, ("batch", *(["tokens"] if x.ndim == 3 else ["rows", "cols"]), "width"), index))
-        marked.append(tape.apply(name, MarkOp(), sources[-1], role=Role.EMBEDDING))
-    return sources, tape.run("", network, *marked, **feed.options)
+    for name, source in zip(network.inputs, sources, strict=True):
+        marked.append(tape.apply(name, MarkOp(), source, role=Role.EMBEDDING))
+    return tape.run("", network, *marked, **options)
 
 
-def hidden_state(
-    network: Network, feed: Feed, observers: Sequence[Observer] = (), step: Callable[[], None] = lambda: None
-) -> Array:
-    """A forward pass that keeps nothing. `step` is called after each block."""
-    tape = Tape(network.backend, Keep.NOTHING, observers, step=step)
-    _, output = enter(tape, network, feed)
-    tape.commit()
-    return output.data
+class SkipBlocks(Tape):
+    """Runs what lies before and after a network's blocks. `result(index, input)` takes each block's place."""
 
+    def __init__(self, backend: Backend, result: Callable[[int, Array], Array]) -> None:
+        super().__init__(backend, Keep.NOTHING)
+        self._result = result
 
-def hidden_states(
-    network: Network, source: Sequence[Array], caches: object, count: int, observers: Sequence[Observer] = ()
-) -> Stepper:
-    """`hidden_state` for the `count` steps of a generation, as a function of the new tokens' embeddings."""
-
-    def wiring(tape: Tape, x: Array) -> Value:
-        return enter(tape, network, Feed([*source, x], {"caches": caches, "last": 1}))[1]
-
-    return Stepper(network.backend, wiring, count, observers)
+    def block(self, name: str, index: int, module: Any, x: Value, **options: Any) -> Value:
+        return Value(self._result(index, x.data))
 
 
 def lookup(backend: Backend, table: Array, index: NDArray[np.integer[Any]]) -> Array:
@@ -87,6 +76,6 @@ def positions_of(x: Value, padding: Padding | None) -> NDArray[np.int64]:
     return np.arange(x.shape[1]) if padding is None else padding.positions
 
 
-def offered(**options: Any) -> dict[str, Any]:
+def without_none(**options: Any) -> dict[str, Any]:
     """Those that are not None, so that a layer need take only what a run really uses."""
     return {name: value for name, value in options.items() if value is not None}

@@ -8,10 +8,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import PathPatch, Rectangle
 from matplotlib.path import Path
 
-from headwise_models._circuits.results import Circuit
 from headwise_models._report.diagram import BOX_HEIGHT, BOX_WIDTH, SIDES, Diagram, caption, lead, left_out
 from headwise_models._report.figure import GREY, MARGIN, WIDTH, Lettering, Sheet
 from headwise_models._report.view import colour
+from headwise_models._results.circuit import Circuit
 
 _PIXEL, _TOP, _CURVE = 1 / 116, 1.0, 2.2  # in inches
 _DASHES = (0, (3, 1.5))

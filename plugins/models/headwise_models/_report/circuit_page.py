@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from headwise_models._circuits.results import Circuit
 from headwise_models._report import diagram, web
+from headwise_models._results.circuit import Circuit
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 34, 330, 10, 170  # of the curve's axes, in pixels
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from headwise_models._explaining.citation import Citation, Source
 from headwise_models._report import web
 from headwise_models._report.wording import quoted
+from headwise_models._results.citation import Citation, Source
 
 
 def citation_page(citation: Citation, *, whole: bool, names: Sequence[str] | None = None) -> str:

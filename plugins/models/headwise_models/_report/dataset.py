@@ -6,12 +6,12 @@ from typing import Any
 
 from headwise import FormatError
 from headwise.services import printable
-from headwise_models._explaining.explanation import Evidence, Explanation
 from headwise_models._report import sentences, web
 from headwise_models._report.page import rounded
 from headwise_models._report.tally import Tally, stored_evidence
 from headwise_models._report.view import Report
 from headwise_models._report.wording import counted, percent
+from headwise_models._results.explanation import BaseExplanation, Explanation
 
 MOST_ROWS, MOST_TOKENS = 1000, 300_000  # in a page
 _MOST = {"subjects": 12, "confusions": 15, "left_out": 100}
@@ -145,7 +145,7 @@ def _row(result: Mapping[str, Any], report: Report, columns: Collection[str]) ->
     }
 
 
-def _confidence(e: Evidence) -> float | None:
+def _confidence(e: BaseExplanation) -> float | None:
     """The probability of the prediction, where that is known; for a bare number, the number."""
     if not isinstance(e, Explanation):
         return None

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise_models._circuits.results import Circuit, ends_of, step_of
 from headwise_models._report.wording import counted
+from headwise_models._results.circuit import Circuit, ends_of, step_of
 
 MOST_DRAWN = 300
 BOX_WIDTH, BOX_HEIGHT = 70, 22

@@ -15,11 +15,11 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from headwise.services import printable
-from headwise_models._explaining.explanation import Evidence
-from headwise_models._explaining.scores import Floats
+from headwise_models._arrays import Floats
 from headwise_models._report import sentences
 from headwise_models._report.view import ANSWER, Report, colour, largest
 from headwise_models._report.wording import unfenced
+from headwise_models._results.explanation import BaseExplanation
 
 WIDTH, MARGIN, _LINE, _DPI = 9.0, 0.3, 0.27, 120
 _MOST_LINES, _MOST_LABELS, _MOST_COLUMNS, _LONGEST_LABEL = 100, 48, 300, 14
@@ -80,7 +80,7 @@ class _Box(NamedTuple):
     width: float
 
 
-def figure(evidence: Evidence, words: bool) -> Figure:
+def figure(evidence: BaseExplanation, words: bool) -> Figure:
     report = Report(evidence, words)
     view, texts = report.whole, list(report.texts)
     if (ending := sentences.ending(evidence)) is not None:

@@ -1,68 +1,58 @@
-"""What a result's own `save_html`, `save_png` and notebook view call. Each loads only the library that it needs."""
+"""Registers each result's page and plot. Each loads only the library that it needs, when it is asked for."""
 
 from collections.abc import Sequence
+from io import BytesIO
+from typing import Any
 
-from headwise.services import PathLike, replacing
-from headwise_models._circuits.results import Circuit
-from headwise_models._explaining.citation import Citation
-from headwise_models._explaining.explanation import Evidence
-from headwise_models._explaining.image_explanation import ImageExplanation
-
-
-def save_html(evidence: Evidence, path: PathLike, words: bool) -> None:
-    from headwise_models._report.page import page
-
-    with replacing(path) as draft:
-        draft.write_bytes(page(evidence, words).encode())
+from headwise_models._results.circuit import Circuit
+from headwise_models._results.citation import Citation
+from headwise_models._results.explanation import BaseExplanation
+from headwise_models._results.image import ImageExplanation
+from headwise_models._results.views import page, plot
 
 
-def html(evidence: Evidence) -> str:
-    from headwise_models._report.page import fragment
+@page.register
+def _explanation_page(result: BaseExplanation, whole: bool, *, words: bool = False) -> str:
+    from headwise_models._report.page import fragment, page
 
-    return fragment(evidence)
+    return page(result, words) if whole else fragment(result)
 
 
-def save_png(evidence: Evidence, path: PathLike, words: bool) -> None:
+@plot.register
+def _explanation_plot(result: BaseExplanation, *, words: bool = False) -> bytes:
     from headwise_models._report.figure import figure
 
-    with replacing(path) as draft:
-        figure(evidence, words).savefig(draft, format="png", dpi="figure")
+    return _png(figure(result, words))
 
 
-def save_citation(citation: Citation, path: PathLike, names: Sequence[str] | None = None) -> None:
-    from headwise_models._report.citation import citation_page
-
-    with replacing(path) as draft:
-        draft.write_bytes(citation_page(citation, whole=True, names=names).encode())
-
-
-def citation_html(citation: Citation) -> str:
-    from headwise_models._report.citation import citation_page
-
-    return citation_page(citation, whole=False)
-
-
-def png(explanation: ImageExplanation) -> bytes:
+@plot.register
+def _image_plot(result: ImageExplanation) -> bytes:
     from headwise_models._report.overlay import overlay
 
-    return overlay(explanation)
+    return overlay(result)
 
 
-def save_circuit_html(circuit: Circuit, path: PathLike) -> None:
+@page.register
+def _citation_page(result: Citation, whole: bool, *, names: Sequence[str] | None = None) -> str:
+    from headwise_models._report.citation import citation_page
+
+    return citation_page(result, whole=whole, names=names)
+
+
+@page.register
+def _circuit_page(result: Circuit, whole: bool) -> str:
     from headwise_models._report.circuit_page import circuit_page
 
-    with replacing(path) as draft:
-        draft.write_bytes(circuit_page(circuit, whole=True).encode())
+    return circuit_page(result, whole=whole)
 
 
-def circuit_html(circuit: Circuit) -> str:
-    from headwise_models._report.circuit_page import circuit_page
-
-    return circuit_page(circuit, whole=False)
-
-
-def save_circuit_png(circuit: Circuit, path: PathLike) -> None:
+@plot.register
+def _circuit_plot(result: Circuit) -> bytes:
     from headwise_models._report.circuit_figure import circuit_figure
 
-    with replacing(path) as draft:
-        circuit_figure(circuit).savefig(draft, format="png", dpi="figure")
+    return _png(circuit_figure(result))
+
+
+def _png(figure: Any) -> bytes:
+    figure.savefig(buffer := BytesIO(), format="png", dpi="figure")
+    return buffer.getvalue()

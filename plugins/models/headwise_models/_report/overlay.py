@@ -5,11 +5,11 @@ import textwrap
 
 import numpy as np
 
-from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._report.figure import GREY, MARGIN, SCALE, WIDTH, Lettering, Sheet
 from headwise_models._report.sentences import headline
 from headwise_models._report.view import RULE_NAMES, largest
 from headwise_models._report.wording import unfenced
+from headwise_models._results.image import ImageExplanation
 
 _PANEL = (WIDTH - 3 * MARGIN) / 2
 _LINE, _LINE_LENGTH = 0.22, 88

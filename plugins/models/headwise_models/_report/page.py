@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from headwise.services import printable
-from headwise_models._explaining.explanation import Evidence
-from headwise_models._explaining.scores import Floats
+from headwise_models._arrays import Floats
 from headwise_models._report import sentences, web
 from headwise_models._report.view import TEMPLATE, Report, View, largest
+from headwise_models._results.explanation import BaseExplanation
 
 
-def fragment(evidence: Evidence, words: bool = False) -> str:
+def fragment(evidence: BaseExplanation, words: bool = False) -> str:
     """`words` is how it opens."""
     report = Report(evidence)
     views = [report.whole, *report.steps, *map(report.part, _long_words(report))]
@@ -44,7 +44,7 @@ def fragment(evidence: Evidence, words: bool = False) -> str:
     )
 
 
-def page(evidence: Evidence, words: bool = False) -> str:
+def page(evidence: BaseExplanation, words: bool = False) -> str:
     report = Report(evidence)
     return web.document("explanation", sentences.lead(report, report.whole), fragment(evidence, words))
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwise_models._explaining.answer import AnswerExplanation
-from headwise_models._explaining.explanation import Account, Evidence, Explanation, ranked_heads
-from headwise_models._explaining.image_explanation import ImageExplanation
 from headwise_models._report.view import Report, View
 from headwise_models._report.wording import counted, isolated, listed, percent, quoted
+from headwise_models._results.answer import AnswerExplanation
+from headwise_models._results.explanation import Account, BaseExplanation, Explanation, ranked_heads
+from headwise_models._results.image import ImageExplanation
 
 NAMED_HEADS = 5
 _NAMED_LAYERS = 3
@@ -51,7 +51,7 @@ def evidence(report: Report, view: View) -> str:
     return f"{sides[0]}{for_it or 'no word of the text'}." + (f" {sides[1]}{against}." if against else "")
 
 
-def subject_name(e: Evidence) -> str:
+def subject_name(e: BaseExplanation) -> str:
     return _subject(e, None).name or "a higher score"
 
 
@@ -83,7 +83,7 @@ def layers(view: View) -> str:
     return f"The strongest layers, by the sum of their heads, are {listed(named)}." if named else ""
 
 
-def ending(e: Evidence) -> str | None:
+def ending(e: BaseExplanation) -> str | None:
     """What the text leads to, and the colours are about. An answer is part of the text."""
     if not isinstance(e, Explanation):
         return f"not {e.contrast.strip(' ')}" if isinstance(e, AnswerExplanation) and e.contrast else None
@@ -141,7 +141,7 @@ def account_line(account: Account) -> str:
     return f"score {sum(shares.values()):.3f} = {' + '.join(terms).replace('+ -', '- ')}"
 
 
-def _subject(e: Evidence, part: slice | None) -> _Subject:
+def _subject(e: BaseExplanation, part: slice | None) -> _Subject:
     if isinstance(e, AnswerExplanation):
         rows = part or slice(None)
         text, odds = quoted("".join(e.answer_tokens[rows])), percent(float(e.probabilities[rows].prod(dtype=float)))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from headwise import ConfigError
-from headwise_models._explaining.explanation import Evidence, Explanation
 from headwise_models._report import sentences
 from headwise_models._report.view import Report
 from headwise_models._report.wording import counted, listed, quoted
+from headwise_models._results.explanation import BaseExplanation, Explanation
 from headwise_models._text.labels import folded
 
 Words: TypeAlias = list[tuple[str, float]]
@@ -20,15 +20,15 @@ _MOST_WORDS = 12
 _WORTH_NAMING = 0.25  # of the strongest word's strength
 
 
-def stored_evidence(result: Mapping[str, Any]) -> Evidence:
+def stored_evidence(result: Mapping[str, Any]) -> BaseExplanation:
     """Results from before `is_template` get one: a token that is not in the prompt was not the user's."""
-    e: Evidence = Explanation.from_dict(result)
+    e: BaseExplanation = Explanation.from_dict(result)
     if e.is_template is None and isinstance(prompt := result.get("prompt"), str):
         return replace(e, is_template=np.array([token.strip() not in prompt for token in e.tokens]))
     return e
 
 
-def leading_words(e: Evidence) -> tuple[Words, Words]:
+def leading_words(e: BaseExplanation) -> tuple[Words, Words]:
     report = Report(e)
     return report.leaders(report.whole)
 
@@ -132,7 +132,7 @@ class Tally:
             notes.append(f"Counted as mistakes: {rows} with no label {whose}, but {_some(unknown)}.")
         return read, notes
 
-    def _note(self, row: int, e: Evidence, label: Any) -> None:
+    def _note(self, row: int, e: BaseExplanation, label: Any) -> None:
         if not isinstance(e, Explanation) or sentences.is_number(e):
             what = "scores" if isinstance(e, Explanation) else "whole answers"
             raise ConfigError(f"a label is compared with a predicted label, token or span, and these explain {what}")

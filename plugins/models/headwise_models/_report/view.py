@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from headwise_models._explaining.answer import AnswerExplanation, stacked
-from headwise_models._explaining.explanation import Account, Evidence
-from headwise_models._explaining.scores import Floats
+from headwise_models._arrays import Floats
+from headwise_models._results.answer import AnswerExplanation, stacked
+from headwise_models._results.explanation import Account, BaseExplanation
 from headwise_models._text.words import character_starts, joined, word_starts
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # red and blue stay apart under every common colour blindness
@@ -57,7 +57,7 @@ class Report:
         marked: the pieces at which the score is read: a tagged token, a mask, or an answer's span.
     """
 
-    def __init__(self, evidence: Evidence, words: bool = False) -> None:
+    def __init__(self, evidence: BaseExplanation, words: bool = False) -> None:
         self.evidence, self.in_words, tokens = evidence, words, evidence.tokens
         length = len(tokens)
         if isinstance(evidence, AnswerExplanation):
@@ -147,7 +147,12 @@ class Report:
         return np.add.reduceat(stacked(arrays, self._length).sum(axis=0, dtype=np.float64), self.starts, axis=-1)
 
     def _view(
-        self, parts: Sequence[Evidence], asking: Sequence[int], pieces: range, seen: int, rows: slice | None = None
+        self,
+        parts: Sequence[BaseExplanation],
+        asking: Sequence[int],
+        pieces: range,
+        seen: int,
+        rows: slice | None = None,
     ) -> View:
         return View(
             self._by_piece([part.relevance for part in parts]),

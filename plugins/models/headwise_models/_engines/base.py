@@ -1,0 +1,147 @@
+"""The seam between a model's weights and all that is done with them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from headwise import LRPConfig
+from headwise.backend import Array, Backend
+from headwise.ops import Keep, MarkOp, Observer, Pass, Stage, Tape
+from headwise_models._arrays import Floats
+from headwise_models._generating.detokenizer import NewToken
+from headwise_models._inputs import Batch, ModelInput
+from headwise_models._options import ExplainOptions
+from headwise_models._results.run import HeadWeights
+from headwise_models._stages.catalog import LOGITS, Catalog
+from headwise_models._stages.editor import Editor
+from headwise_models._text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One forward pass.
+
+    Attributes:
+        observers: they see each stage that the engine has, in this order.
+        last: only so many final positions of the output are needed. An engine may give more.
+        until: an observer ends the pass at this stage, by raising `StageReachedError`.
+        step: to be called after each block.
+    """
+
+    batch: Batch
+    observers: Sequence[Observer] = ()
+    last: int | None = None
+    until: Stage | None = None
+    step: Callable[[], None] = lambda: None
+
+
+class Seed(NamedTuple):
+    """What the outputs at one place count for in a score. If it is `centered`, their mean is subtracted too."""
+
+    row: int
+    position: int
+    weights: Floats
+    centered: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputRelevance:
+    """What a reverse pass left at the inputs, as arrays of the engine's backend.
+
+    Attributes:
+        tokens: (N, L) for each source, or None for one that has no tokens.
+        features: for each of the batch's, in the form that its processor maps back to pixels or time.
+        positions, softmax: (N,) that learned positions and softmaxes absorbed where no observer saw it.
+    """
+
+    tokens: Sequence[Array | None]
+    features: Mapping[str, Array] = field(default_factory=dict)
+    positions: Array | None = None
+    softmax: Array | None = None
+
+
+class Recording(ABC):
+    """A forward pass, kept for any number of reverse passes."""
+
+    @abstractmethod
+    def outputs(self, rows: Sequence[int], positions: Sequence[int]) -> Floats:
+        """(len(rows), width) on the host. Positions count from the end; an output with no tokens has only -1."""
+
+    @abstractmethod
+    def reverse(self, seeds: Sequence[Seed], kind: Pass, config: LRPConfig) -> InputRelevance:
+        """One pass for the sum of the seeds. The call's observers see it."""
+
+    def close(self) -> None:  # noqa: B027 (a tape needs none)
+        """Undo whatever the pass did to the model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """Attributes:
+    settings: the caller's, by transformers' names, in place of the checkpoint's. None turns one off.
+    silent_ids: tokens that add nothing to the text.
+    """
+
+    prompt: ModelInput
+    max_new_tokens: int
+    settings: Mapping[str, Any]
+    seed: int | None
+    stop_at_eos: bool
+    tokenizer: Tokenizer | None
+    silent_ids: Sequence[int]
+    editor: Editor | None
+
+
+class Engine(ABC):
+    """Runs a model. Each row of a batch must come out as it would alone.
+
+    Attributes:
+        name: what `load(engine=)` calls it.
+        takes_padding: if not, it is only given rows of one length, and a row with features by itself.
+        eos_token_ids: the tokens at which generation stops.
+    """
+
+    name: str
+    backend: Backend
+    dtype: str
+    layer_count: int
+    takes_padding = True
+    eos_token_ids: tuple[int, ...] = ()
+
+    @abstractmethod
+    def forward(self, call: Call) -> Array:
+        """The outputs, (N, positions, width) or (N, width), after `observed_logits`. It keeps nothing."""
+
+    @abstractmethod
+    def record(self, call: Call, options: ExplainOptions, true_gradient: bool = False) -> Recording:
+        """A forward pass for `options`. It refuses by name any option that it does not follow."""
+
+    @abstractmethod
+    def memory_needed(self, model_input: ModelInput, options: ExplainOptions | None, last: int | None) -> int:
+        """About how many bytes `record` takes for one row of this size; or, with no options, `forward`."""
+
+    @abstractmethod
+    def generate(self, request: GenerationRequest) -> Iterator[NewToken]:
+        """It checks the settings at once, and makes tokens as they are asked for."""
+
+    @abstractmethod
+    def lens(self, call: Call, catalog: Catalog, position: int) -> dict[int, Floats]:
+        """By layer, the outputs (width,) of one row if the blocks after that layer were left out."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """A copy of every weight on the host."""
+
+    @abstractmethod
+    def head_weights(self, layer: int) -> HeadWeights: ...
+
+
+def observed_logits(backend: Backend, logits: Array, call: Call) -> Array:
+    """Show the outputs to the call's observers, as the stage "logits", and return what they make of them."""
+    if not call.observers:
+        return logits
+    tape, axes = Tape(backend, Keep.NOTHING, call.observers), ("batch", *["tokens"] * (logits.ndim - 2), "width")
+    return tape.apply(LOGITS, MarkOp(), tape.input(logits, axes, len(call.batch.masks) - 1)).data

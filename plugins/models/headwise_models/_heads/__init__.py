@@ -1,0 +1,1 @@
+"""Heads: from a model's outputs to the number that is explained."""

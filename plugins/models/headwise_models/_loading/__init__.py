@@ -1,0 +1,1 @@
+"""`load`: it chooses an engine, and builds a pipeline from a checkpoint or an object."""

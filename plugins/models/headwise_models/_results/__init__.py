@@ -1,0 +1,1 @@
+"""Results, which are plain data, and the one codec that stores them."""

@@ -1,0 +1,1 @@
+"""Forward passes of a pipeline, in batches that fit in memory."""
