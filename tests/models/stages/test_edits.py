@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headwise as hw
-from editing.zoo import LANGUAGE, PICTURE, PICTURES
 from headwise.passes import Pass
 from headwise_models import Add, Explanation, Hide, PromptError, Set
 from headwise_models._explaining.recorded import RecordedPass
 from headwise_models._options import ExplainOptions
+from models.stages.zoo import LANGUAGE, PICTURE, PICTURES
 from support import relative_error
 
 EXACT = 1e-9

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import transformers
 
-from circuits.brute_force import Row
 from headwise_models import Task, load
 from latent.test_deepseek import SIZES, build
+from models.circuits.brute_force import Row
 from support import DEVICES, relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 

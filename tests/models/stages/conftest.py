@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from editing.zoo import save
 from headwise_models import load
+from models.stages.zoo import save
 
 
 @pytest.fixture(scope="session")
