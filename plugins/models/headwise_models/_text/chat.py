@@ -177,7 +177,10 @@ def _checked(index: int, message: object) -> dict[str, Any]:
     if reasons := [turn[key] for key in ("reasoning_content", "thinking", "reasoning") if key in turn]:
         turn = {"thinking": reasons[0], **turn, "reasoning_content": reasons[0]}
     try:
-        turn = json.loads(json.dumps(turn, default=_as_data, ensure_ascii=False))
+        turn = {
+            key: value if type(value) is str else json.loads(json.dumps(value, default=_as_data))
+            for key, value in turn.items()
+        }
     except (TypeError, ValueError, RecursionError) as error:
         raise PromptError(f"message {index} must be plain data: {error}") from None
     for part in turn["content"] if isinstance(turn.get("content"), list) else ():
@@ -185,7 +188,7 @@ def _checked(index: int, message: object) -> dict[str, Any]:
             raise PromptError(
                 f"message {index} must have only parts like {{'type': 'text', 'text': ...}}, got {part!r:.200}"
             )
-    return dict(turn)
+    return turn
 
 
 def _text_fields(turns: _Turns) -> Iterator[tuple[dict[str, Any], str]]:
