@@ -1,6 +1,7 @@
 """A checkpoint's own chat template: from messages to the text of a prompt."""
 
 import json
+import marshal
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -38,7 +39,7 @@ class ChatTemplate:
             templates = {str(one.get("name")): one.get("template") for one in templates if isinstance(one, dict)}
         named = templates if isinstance(templates, dict) else {"default": templates}
         self._model, self._tokenizer = model, tokenizer
-        self._templates = {name: text for name, text in named.items() if text and isinstance(text, str)}
+        self._templates = {name: str(text) for name, text in named.items() if text and isinstance(text, str)}
 
     @classmethod
     def from_source(cls, source: Source, tokenizer: Tokenizer | None) -> Self:
@@ -124,7 +125,7 @@ class ChatTemplate:
         return before if after.startswith(" ") else before.rstrip()
 
     def _run(self, program: str, names: Mapping[str, Any]) -> str:
-        most = _OWN_CHARACTERS + _GROWTH * len(json.dumps(names, ensure_ascii=False))
+        most = _OWN_CHARACTERS + _GROWTH * len(marshal.dumps(dict(names), 2))  # this version counts repeats
         outcome, text = template_process.run_template(program, names, most)
         if outcome == "text" and len(text) <= most:
             return text
@@ -178,7 +179,7 @@ def _checked(index: int, message: object) -> dict[str, Any]:
         turn = {"thinking": reasons[0], **turn, "reasoning_content": reasons[0]}
     try:
         turn = {
-            key: value if type(value) is str else json.loads(json.dumps(value, default=_as_data))
+            str(key): value if type(value) is str else json.loads(json.dumps(value, default=_as_data))
             for key, value in turn.items()
         }
     except (TypeError, ValueError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """Starts the process that runs chat templates, on the first chat, and talks to it."""
 
 import atexit
-import json
+import marshal
 import os
 import re
 import subprocess
@@ -26,7 +26,7 @@ def run_template(program: str, names: Mapping[str, Any], most_characters: int) -
     """("text", the text), or one of "unreadable", "failed", "refused", "memory" and "time" with a message."""
     if not _can_start_python():
         return template_worker.render(program, dict(names), most_characters)
-    return _worker(os.getpid()).ask(template_worker.line([MOST_SECONDS, program, names, most_characters]))
+    return _worker(os.getpid()).ask(marshal.dumps([MOST_SECONDS, program, dict(names), most_characters]))
 
 
 def _can_start_python() -> bool:
@@ -50,15 +50,15 @@ class _Worker:
                     self._start()
                 start = time.monotonic()
                 with suppress(OSError):  # a process that has ended gives no answer below
-                    self._process.stdin.write(request)
+                    self._process.stdin.writelines([b"%d\n" % len(request), request])
                     self._process.stdin.flush()
-                answer = self._process.stdout.readline()
+                outcome, _, size = self._process.stdout.readline().decode().partition(" ")
+                data = self._process.stdout.read(int(size or 0))
             except BaseException:  # after an interrupt, the next request would get this one's answer
                 self._stop()
                 raise
-            if answer.endswith(b"\n"):
-                outcome, text = json.loads(answer)
-                return outcome, text
+            if size and len(data) == int(size):
+                return outcome, data.decode(errors="surrogatepass")
             self._stop()
             return ("time", "") if time.monotonic() - start >= MOST_SECONDS else ("failed", "its process ended")
 

@@ -3,11 +3,13 @@
 A template is a stranger's program. jinja2's sandbox keeps it from files and from Python's internals, but one expression
 such as `9 ** 9 ** 9` can take any time or memory, where no check between steps would see it. A process can be bounded.
 
-Each line of standard input is a request in JSON, and each line of standard output is `[outcome, text]`.
+A request is a line with a size, and that many bytes from `marshal`, which copies a long text far faster than JSON. An
+answer is only text, since a template has had a hand in it: a line with the outcome and a size, and that much UTF-8.
 """
 
 import faulthandler
 import json
+import marshal
 import sys
 from contextlib import suppress
 from datetime import datetime
@@ -61,10 +63,6 @@ def _compiled(program: str) -> Any:
     return _sandbox().from_string(program)
 
 
-def line(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
-
-
 def render(program: str, names: dict[str, Any], most: int) -> tuple[str, str]:
     """The text is cut off one character past `most`."""
     outcome, pieces, size = "unreadable", [], 0
@@ -88,13 +86,14 @@ def _serve(most_bytes: int) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
-    print(json.dumps(["ready", ""]), flush=True)
-    for request in sys.stdin.buffer:
-        seconds, *arguments = json.loads(request)
+    print("ready", flush=True)
+    for size in sys.stdin.buffer:
+        seconds, *arguments = marshal.loads(sys.stdin.buffer.read(int(size)))
         faulthandler.dump_traceback_later(seconds, exit=True)  # its thread needs no GIL to end the process
-        answer = line(render(*arguments))
+        outcome, text = render(*arguments)
+        data = text.encode(errors="surrogatepass")
         faulthandler.cancel_dump_traceback_later()
-        sys.stdout.buffer.write(answer)
+        sys.stdout.buffer.writelines([f"{outcome} {len(data)}\n".encode(), data])
         sys.stdout.buffer.flush()
 
 

@@ -87,7 +87,7 @@ class Tokenizer:
         self.backend_tokenizer = deepcopy(backend_tokenizer) if copy else backend_tokenizer
         self.backend_tokenizer.no_truncation()
         self.backend_tokenizer.no_padding()
-        self.special_tokens_map = {k: v for k, v in (special_tokens_map or {}).items() if isinstance(v, str)}
+        self.special_tokens_map = {k: str(v) for k, v in (special_tokens_map or {}).items() if isinstance(v, str)}
         self.config = {key: value for key, value in (config or {}).items() if key != "chat_template"}
         can_clean_up = self.config.get(_CLEAN_UP_BPE) or type(backend_tokenizer.model).__name__ != "BPE"
         self.clean_up_tokenization_spaces = bool(self.config.get("clean_up_tokenization_spaces") and can_clean_up)
