@@ -12,7 +12,6 @@ from headwise_models._networks.encoder import DensePool, Encoder, TextStem, firs
 from headwise_models._networks.encoder_decoder import CrossBlock, EncoderDecoder, Stack
 from headwise_models._networks.ends import Chain, Pool, word_transform
 from headwise_models._networks.experts import Experts, Routing
-from headwise_models._networks.network import Network
 from headwise_models._vision.patches import Patching
 
 __all__ = [
@@ -32,7 +31,6 @@ __all__ = [
     "Entry",
     "Experts",
     "Family",
-    "Network",
     "Part",
     "Patching",
     "Plan",

@@ -1,13 +1,15 @@
-"""The layers and the family of the two guides, in a package of their own, and what the kit refuses."""
+"""The layers and the families of the two guides, in a package of their own, and what the kit refuses."""
 
 import re
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.numpy import save_file
 
 import headwise as hw
@@ -15,8 +17,8 @@ from headwise import _registry, ops
 from headwise.plugins import hookimpl
 from headwise_models import CheckpointError, LanguageModel, TextClassifier, kit, load
 from headwise_torch import as_torch_module
-from support import ROOT, central_differences, perturbed, relative_error
-from tiny_models import edit_json, save_tiny
+from support import ROOT, central_differences, float32_check, logits_check, perturbed, relative_error
+from tiny_models import edit_json, save_random, save_tiny
 
 GUIDES = "".join(
     (ROOT / f"docs/guides/{name}.md").read_text("utf-8") for name in ("writing-a-layer", "adding-a-model-family")
@@ -39,7 +41,7 @@ assert headwise.diff("reference", "numpy", model, %(ids)s).ok
 
 @pytest.mark.install
 def test_the_package_installs_loads_explains_and_diffs(tmp_path):
-    assert len(FILES) == 3
+    assert len(FILES) == 4
     (tmp_path / "source" / "headwise_mine").mkdir(parents=True)
     for name, text in FILES.items():
         assert not re.search(r"\._[a-z]|import _", text)
@@ -52,7 +54,7 @@ def test_the_package_installs_loads_explains_and_diffs(tmp_path):
         result = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
     found = np.load(tmp_path / "found.npz")
-    assert relative_error(found["logits"], peer(torch.tensor([IDS])).logits.detach()) < 1e-5
+    logits_check(peer, [IDS])(found["logits"])
     assert found["relevance"].sum() == pytest.approx(found["score"], rel=1e-4)  # there are no biases
 
 
@@ -124,6 +126,48 @@ def built(plug, tmp_path):
         return load(tmp_path, dtype="float64", **options)
 
     return build_and_load
+
+
+@pytest.fixture
+def mpnet(plug):
+    exec(FILES["headwise_mine/mpnet.py"], names := {})
+    plug(lambda: [names["FAMILY"]])
+
+
+@pytest.mark.parametrize("architecture", kit.encoder_architectures("MPNet"))
+def test_the_guides_encoder_has_every_head(mpnet, architecture, tmp_path):
+    sizes = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 20}
+    config = transformers.MPNetConfig(vocab_size=50, max_position_embeddings=160, **sizes)
+    peer = save_random(getattr(transformers, architecture), config, tmp_path).double()
+    ids = torch.tensor(np.random.default_rng(0).integers(50, size=(1, 150)))  # which reaches every bucket
+    with warnings.catch_warnings(action="ignore" if architecture == "MPNetModel" else "error"):
+        model, outputs = load(tmp_path, dtype="float64"), peer(ids)
+        load(peer)
+    if architecture == "MPNetModel":
+        assert relative_error(model.embed(ids.tolist()), outputs[0].mean(1).detach()) < 1e-12
+    else:
+        expected = torch.stack(outputs[:2], -1) if "Question" in architecture else outputs[0]
+        assert relative_error(model.logits(ids), expected.detach()) < 1e-12
+    if "Sequence" in architecture:
+        e = model.explain(IDS)
+        assert relative_error(e.relevance, model.explain(IDS, exact=EXACT).relevance) < 1e-8
+        assert relative_error(model.explain_batch([SHORT, IDS], recompute=True)[1].relevance, e.relevance) < 1e-10
+        assert relative_error(model.explain_batch([SHORT, IDS])[0].relevance, model.explain(SHORT).relevance) < 1e-10
+
+
+@pytest.mark.hub
+@pytest.mark.large
+def test_the_guides_encoder_embeds_as_sentence_transformers_does(mpnet):
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/all-mpnet-base-v2", ["Where was Curie born?", "In Warsaw, in 1867. " * 30]
+    check = float32_check(SentenceTransformer(name), lambda peer: peer.encode(texts, convert_to_tensor=True))
+    check(load(name).embed(texts))
+
+
+def test_the_guide_has_each_name_of_the_kit():
+    guide = (ROOT / "docs/guides/adding-a-model-family.md").read_text("utf-8")
+    assert [name for name in kit.__all__ if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", guide)] == []
 
 
 def test_own_layers_are_explained_inside_a_model(built, device):

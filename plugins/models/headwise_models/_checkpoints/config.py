@@ -135,16 +135,16 @@ class Config:
         layout: str = "half",
         theta: float = 10000.0,
         head_dim: int | None = None,
-        share: float = 1.0,
-        idle: Sequence[str] = (),
+        rotary_fraction: float = 1.0,
+        ignored: Sequence[str] = (),
     ) -> tuple[RoPE, int]:
         """The rotation, wherever this config spells it, and the context length that its scaling allows.
 
         Args:
             context: the length that the config declares.
-            theta, share: the family's defaults for rope_theta and partial_rotary_factor.
+            theta, rotary_fraction: the family's defaults for rope_theta and partial_rotary_factor.
             head_dim: give it if the family can rotate only a share of each head. Without it, a share is refused.
-            idle: keys of the scaling that change nothing for this family.
+            ignored: keys of the scaling that change nothing for this family.
         """
         merged: dict[str, Any] = {}
         flat = {key: self.get(key) for key in ("rope_theta", "partial_rotary_factor")}
@@ -156,7 +156,7 @@ class Config:
                 if value is not None and merged.setdefault(key, value) != value:
                     raise CheckpointError(f"RoPE's {key} is given twice, as {merged[key]!r} and as {value!r}")
         theta = positive_number("rope_theta", merged.pop("rope_theta", theta))
-        share = positive_number("partial_rotary_factor", merged.pop("partial_rotary_factor", share))
+        share = positive_number("partial_rotary_factor", merged.pop("partial_rotary_factor", rotary_fraction))
         if share != 1 and head_dim is None:
             raise UnsupportedModelError(
                 f"partial_rotary_factor={share} is not implemented for {self.get('model_type')}"
@@ -168,7 +168,7 @@ class Config:
             merged.setdefault("factor", context / positive_number("original_max_position_embeddings", original))
         if merged.get("rope_type") == "dynamic":  # it starts at the declared length, whatever else is stated
             merged["original_max_position_embeddings"] = context
-        scaling = {key: value for key, value in merged.items() if key not in (*idle, *_UNREAD_SCALING_KEYS)}
+        scaling = {key: value for key, value in merged.items() if key not in (*ignored, *_UNREAD_SCALING_KEYS)}
         rotary_dim = None if head_dim is None else int(head_dim * share)
         if rotary_dim is not None and rotary_dim % 2:
             raise UnsupportedModelError(f"a rotation of an odd number of channels ({rotary_dim}) is not implemented")

@@ -21,8 +21,8 @@ _BLOCK = {
     "mlp.down_proj": "fc2",
     "mlp_norm": "final_layer_norm",
 }
-_WRITING: kit.Table = {"head": "lm_head", "head.bias": Stored("final_logits_bias", stack=1, optional=True)}
-_CLASSIFYING = {"dense": "classification_head.dense", "head": "classification_head.out_proj"}
+_LM_HEAD: kit.Table = {"head": "lm_head", "head.bias": Stored("final_logits_bias", stack=1, optional=True)}
+_CLASSIFICATION_HEAD = {"dense": "classification_head.dense", "head": "classification_head.out_proj"}
 _UNUSED = r"(model\.)?(en|de)coder\.version"
 # What fairseq's models could vary, and every BART has.
 _FIXED = {"normalize_before": False, "add_final_layer_norm": False, "static_position_embeddings": False}
@@ -30,7 +30,7 @@ _FIXED |= {"normalize_embedding": True, "add_bias_logits": False, "is_encoder_de
 
 
 class _Classifier(kit.EncoderDecoder):
-    """Token embeddings -> the hidden state (N, width). The decoder reads the same text, one token late.
+    """Token embeddings -> the hidden state (N, width). The decoder reads the same text, shifted right by one token.
 
     So a token's relevance is the sum over both of its uses, and that of the decoder's first counts as a position's.
     """
@@ -56,8 +56,8 @@ class _Classifier(kit.EncoderDecoder):
         latest = np.maximum.accumulate(np.where(real, rows, -1), axis=1)  # the last real token so far
         earlier = np.pad(latest[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
         table = concat(tape, 0, Value(self.embed(np.array([self._start]))), reshape(tape, x, -1, width))
-        late = take(tape, table, 0, np.where(real, earlier + 1, -1).ravel())
-        y = reshape(tape, late, *x.shape, axes=("batch", "tokens", "width"))
+        shifted = take(tape, table, 0, np.where(real, earlier + 1, -1).ravel())
+        y = reshape(tape, shifted, *x.shape, axes=("batch", "tokens", "width"))
         states = super().wire(tape, x, y, padding_mask=padding, decoder_padding_mask=padding)
         final = take(tape, reshape(tape, states, -1, width, axes=("batch", "width")), 0, rows[:, 0] + ends)
         return tape.apply("activation", ActivationOp("tanh"), tape.run("dense", self.dense, final))
@@ -80,7 +80,7 @@ def _build(config: Config) -> Plan:
     width, context = config.size("d_model", 1024), config.size("max_position_embeddings", 1024)
     vocabulary, activation = config.size("vocab_size", 50265), config.activation("activation_function", "gelu")
     norm, sides = partial(LayerNorm, width, 1e-5, **BLANK), ("encoder", "decoder")
-    reads, writes = (
+    encoder_attention, attention = (
         partial(MultiHeadAttention, width, config.size(f"{side}_attention_heads", 16), use_rope=False, **BLANK)
         for side in sides
     )
@@ -92,10 +92,12 @@ def _build(config: Config) -> Plan:
         vocabulary,
         width,
         stack(stem_norm=norm()),
-        [kit.PostNormBlock(norm(), reads(), norm(), mlps[0]()) for _ in range(depths[0])],
+        [kit.PostNormBlock(norm(), encoder_attention(), norm(), mlps[0]()) for _ in range(depths[0])],
         stack(stem_norm=norm()),
         [
-            CrossBlock(norm(), writes(causal=True), norm(), writes(memory_dim=width), norm(), mlps[1](), post_norm=True)
+            CrossBlock(
+                norm(), attention(causal=True), norm(), attention(memory_dim=width), norm(), mlps[1](), post_norm=True
+            )
             for _ in range(depths[1])
         ],
     )
@@ -104,12 +106,12 @@ def _build(config: Config) -> Plan:
     if _CLASSIFIER not in config.get("architectures", []):
         network = kit.EncoderDecoder(*body, Linear(width, vocabulary, **BLANK), embedding_scale=scale)
         network.head.weight = network.embedding
-        return plan(network, "encoder-decoder", {**_tensors(depths), **_WRITING})
+        return plan(network, "encoder-decoder", {**_tensors(depths), **_LM_HEAD})
     start, end = (config.size(key, 2, least=0) for key in ("decoder_start_token_id", "eos_token_id"))
     if max(start, end) >= vocabulary:
         raise CheckpointError(f"decoder_start_token_id and eos_token_id must be below {vocabulary}, got {start}, {end}")
     network = _Classifier(start, end, *body, Linear(width, len(config.labels()), **BLANK), embedding_scale=scale)
-    return plan(network, "text classifier", {**_tensors(depths), **_CLASSIFYING})
+    return plan(network, "text classifier", {**_tensors(depths), **_CLASSIFICATION_HEAD})
 
 
 FAMILIES = [

@@ -8,24 +8,24 @@ from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Config, DensePool, Family, Plan, PostNormBlock, Table, TextStem, within
 
 
-class _Spelling(NamedTuple):
+class _Names(NamedTuple):
     """A family's names for its tensors and its sizes. `pooling` is the activation before a sequence classifier."""
 
     prefix: str
     blocks: str
     block: Table
     pooling: str
-    classifying: Table
-    filling: Table
+    classifier: Table
+    lm_head: Table
     sizes: tuple[str, str, str, str, str]
 
 
-def _filling(dense: str, norm: str, head: str, *biases: str) -> Table:
+def _lm_head(dense: str, norm: str, head: str, *biases: str) -> Table:
     """A masked language model's bias is often stored twice."""
     return {"pool.dense": dense, "pool.norm": norm, "head": head, "head.bias": [f"{head}.bias", *biases]}
 
 
-_BERT = _Spelling(
+_BERT = _Names(
     "bert",
     "encoder.layer",
     {
@@ -40,15 +40,15 @@ _BERT = _Spelling(
     },
     "tanh",
     {"pool.dense": "bert.pooler.dense", "head": "classifier"},
-    _filling(*(f"cls.predictions.{name}" for name in ("transform.dense", "transform.LayerNorm", "decoder", "bias"))),
+    _lm_head(*(f"cls.predictions.{name}" for name in ("transform.dense", "transform.LayerNorm", "decoder", "bias"))),
     ("hidden_size", "num_attention_heads", "intermediate_size", "num_hidden_layers", "hidden_act"),
 )
 _ROBERTA = _BERT._replace(
     prefix="roberta",
-    classifying={"pool.dense": "classifier.dense", "head": "classifier.out_proj"},
-    filling=_filling(*(f"lm_head.{name}" for name in ("dense", "layer_norm", "decoder", "bias"))),
+    classifier={"pool.dense": "classifier.dense", "head": "classifier.out_proj"},
+    lm_head=_lm_head(*(f"lm_head.{name}" for name in ("dense", "layer_norm", "decoder", "bias"))),
 )
-_DISTILBERT = _Spelling(
+_DISTILBERT = _Names(
     "distilbert",
     "transformer.layer",
     {
@@ -63,24 +63,24 @@ _DISTILBERT = _Spelling(
     },
     "relu",
     {"pool.dense": "pre_classifier", "head": "classifier"},
-    _filling("vocab_transform", "vocab_layer_norm", "vocab_projector"),
+    _lm_head("vocab_transform", "vocab_layer_norm", "vocab_projector"),
     ("dim", "n_heads", "hidden_dim", "n_layers", "activation"),
 )
 _UNUSED = r"(.*\.)?(embeddings\.(position|token_type)_ids|pooler\.dense\..*)|cls\.seq_relationship\..*"
 _UNUSED += r"|(cls\.predictions|lm_head)\.bias"
 
 
-def _end(config: Config, names: _Spelling, width: int, activation: str, norm: Module) -> tuple[Module, Table]:
+def _end(config: Config, names: _Names, width: int, activation: str, norm: Module) -> tuple[Module, Table]:
     """What comes between the blocks and the head, and the tensors of both."""
     task = kit.encoder_task(config)
     if task == "text classifier":
-        return DensePool(width, names.pooling), names.classifying
+        return DensePool(width, names.pooling), names.classifier
     if task == "masked language model":
-        return kit.word_transform(width, "gelu" if names is _ROBERTA else activation, norm), names.filling
+        return kit.word_transform(width, "gelu" if names is _ROBERTA else activation, norm), names.lm_head
     return kit.Chain(), {"head": "qa_outputs" if task == "question answerer" else "classifier"}
 
 
-def _build(names: _Spelling, config: Config) -> Plan:
+def _build(names: _Names, config: Config) -> Plan:
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
     # DistilBERT's sinusoids are stored like learned positions. The rest are left over from TensorFlow.

@@ -9,7 +9,7 @@ from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Experts, Family, Plan, Routing, Stored
 
 # Keys about training or serving, and sizes that follow from others.
-_IDLE = (
+_IGNORED = (
     *("aux_loss_alpha", "seq_aux", "ep_size", "output_router_logits"),
     *("num_nextn_predict_layers", "num_mtp_layers", "head_dim", "qk_head_dim", "num_key_value_heads"),
 )
@@ -114,7 +114,7 @@ def _unused(checkpoint: kit.Checkpoint) -> str:
 
 
 def _build(config: Config) -> Plan:
-    config.ignore(*_IDLE)
+    config.ignore(*_IGNORED)
     code = config.values.get("auto_map")
     if isinstance(code, dict) and all(re.fullmatch(_OWN_CODE, str(name)) for name in code.values()):
         config.ignore("auto_map")

@@ -19,7 +19,7 @@ _TENSORS: Table = {
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
 _UNUSED = r".*rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*"
 # The first two are older spellings, which transformers does not read. The rest are for images.
-_IDLE = (
+_IGNORED = (
     *("hidden_act", "sliding_window_size"),
     *("mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"),
 )
@@ -39,14 +39,16 @@ class _Block(Block):
         return tape.run("mlp_output_norm", self.mlp_output_norm, super().feed_forward(tape, x))
 
 
-def _two_ropes(config: Config, context: int) -> tuple[RoPE, RoPE, int]:
+def _ropes(config: Config, context: int) -> tuple[RoPE, RoPE, int]:
     """Gemma 3's local rotation, its global one, and the context length. Older configs spell them in flat keys."""
     nested = config.get("rope_parameters", {})
     if not isinstance(nested, Mapping) or nested.keys() - {_LOCAL, _GLOBAL}:
         raise CheckpointError(f"rope_parameters must have an object for {_LOCAL} and for {_GLOBAL}, got {nested!r}")
-    near = {"rope_theta": config.get("rope_local_base_freq"), "rope_parameters": nested.get(_LOCAL)}
-    far = {key: config.get(key) for key in ("rope_theta", "rope_scaling")} | {"rope_parameters": nested.get(_GLOBAL)}
-    return Config(near).rope(context)[0], *Config(far).rope(context, theta=1e6)
+    local_rope = {"rope_theta": config.get("rope_local_base_freq"), "rope_parameters": nested.get(_LOCAL)}
+    global_rope = {key: config.get(key) for key in ("rope_theta", "rope_scaling")} | {
+        "rope_parameters": nested.get(_GLOBAL)
+    }
+    return Config(local_rope).rope(context)[0], *Config(global_rope).rope(context, theta=1e6)
 
 
 def _cap(config: Config, key: str, default: float | None) -> float | None:
@@ -54,19 +56,19 @@ def _cap(config: Config, key: str, default: float | None) -> float | None:
 
 
 def _build(config: Config) -> Plan:
-    is_second = config.get("model_type") == "gemma2"
+    is_gemma2 = config.get("model_type") == "gemma2"
     if config.get("model_type") == "gemma3":
         config.descend("text_config", "vision_config")
         config.require("final_logit_softcapping", None)  # transformers would drop it
     config.require("use_bidirectional_attention", False)
-    config.ignore(*_IDLE)
+    config.ignore(*_IGNORED)
     width, eps = config.size("hidden_size", 2304), config.number("rms_norm_eps", 1e-6)
-    if is_second:
-        far, context = config.rope(config.size("max_position_embeddings", 8192))
-        near, period = far, 2
+    if is_gemma2:
+        global_rope, context = config.rope(config.size("max_position_embeddings", 8192))
+        local_rope, period = global_rope, 2
         config.require("sliding_window_pattern", 2)
     else:
-        near, far, context = _two_ropes(config, config.size("max_position_embeddings", 131072))
+        local_rope, global_rope, context = _ropes(config, config.size("max_position_embeddings", 131072))
         period = config.size("sliding_window_pattern", 6)
         config.require("attn_logit_softcapping", None)  # likewise
     attention = partial(
@@ -77,8 +79,8 @@ def _build(config: Config) -> Plan:
         head_dim=config.size("head_dim", 256),
         num_kv_heads=config.size("num_key_value_heads", 4),
         scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
-        softcap=_cap(config, "attn_logit_softcapping", 50.0 if is_second else None),
-        use_qk_norm=not is_second,
+        softcap=_cap(config, "attn_logit_softcapping", 50.0 if is_gemma2 else None),
+        use_qk_norm=not is_gemma2,
         qk_norm_eps=eps,
         qk_norm_offset=1.0,
         bias=config.flag("attention_bias", False),
@@ -93,15 +95,15 @@ def _build(config: Config) -> Plan:
     layers = [
         _Block(
             norm,
-            attention(rope=near, window=window) if kind == _LOCAL else attention(rope=far),
+            attention(rope=local_rope, window=window) if kind == _LOCAL else attention(rope=global_rope),
             MLP(width, hidden, activation, gated=True, bias=False),
         )
         for kind in kinds
     ]
-    vocabulary = config.size("vocab_size", 256000 if is_second else 262208)
+    vocabulary = config.size("vocab_size", 256000 if is_gemma2 else 262208)
     network = Decoder(vocabulary, width, layers, norm(), tied=config.flag("tie_word_embeddings", True))
     network.embedding_scale = width**0.5
-    network.logit_cap = _cap(config, "final_logit_softcapping", 30.0 if is_second else None)
+    network.logit_cap = _cap(config, "final_logit_softcapping", 30.0 if is_gemma2 else None)
     return Plan(network, "language model", _TENSORS, prefixes=_PREFIXES, unused=_UNUSED, context_length=context)
 
 

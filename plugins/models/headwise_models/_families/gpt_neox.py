@@ -40,7 +40,7 @@ def _build(config: Config) -> Plan:
         config.size("max_position_embeddings", 2048),
         head_dim=divides("num_attention_heads", heads, "hidden_size", width),
         theta=theta,
-        share=share,
+        rotary_fraction=share,
     )
     hidden, activation = config.size("intermediate_size", 24576), config.activation("hidden_act", "gelu")
     norm = partial(LayerNorm, width, config.number("layer_norm_eps", 1e-5), **BLANK)

@@ -25,7 +25,7 @@ _TENSORS: Table = {
     "pool.transform": "head",
 }
 # Published configs have the first two, which transformers does not read. The rest are about speed and training.
-_IDLE = (
+_IGNORED = (
     *("layer_norm_eps", "position_embedding_type", "initializer_cutoff_factor", "deterministic_flash_attn"),
     *("reference_compile", "repad_logits_with_grad", "sparse_prediction", "sparse_pred_ignore_index"),
 )
@@ -36,9 +36,9 @@ def _ropes(config: Config, context: int) -> dict[str, RoPE]:
     nested = config.get("rope_parameters", {})
     if not isinstance(nested, Mapping) or nested.keys() - {_LOCAL, _GLOBAL}:
         raise CheckpointError(f"rope_parameters must have an object for {_LOCAL} and for {_GLOBAL}, got {nested!r}")
-    far, scaling = config.get("global_rope_theta"), config.get("rope_scaling")
-    near = config.get("global_rope_theta", 160000.0) if config.is_null("local_rope_theta") else None
-    thetas = {_GLOBAL: (far, 160000.0), _LOCAL: (config.get("local_rope_theta", near), 10000.0)}
+    global_theta, scaling = config.get("global_rope_theta"), config.get("rope_scaling")
+    local_theta = config.get("global_rope_theta", 160000.0) if config.is_null("local_rope_theta") else None
+    thetas = {_GLOBAL: (global_theta, 160000.0), _LOCAL: (config.get("local_rope_theta", local_theta), 10000.0)}
     return {
         kind: Config({"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": nested.get(kind)}).rope(
             context, theta=usual
@@ -48,13 +48,13 @@ def _ropes(config: Config, context: int) -> dict[str, RoPE]:
 
 
 def _build(config: Config) -> Plan:
-    config.ignore(*_IDLE)
+    config.ignore(*_IGNORED)
     task, width = kit.encoder_task(config), config.size("hidden_size", 768)
     context, hidden = config.size("max_position_embeddings", 8192), config.size("intermediate_size", 1152)
     norm = partial(LayerNorm, width, config.number("norm_eps", 1e-5), bias=config.flag("norm_bias", False), **BLANK)
     heads, bias = config.size("num_attention_heads", 12), config.flag("attention_bias", False)
-    ropes, reach = _ropes(config, context), config.size("local_attention", 128) // 2
-    period, windows = config.size("global_attn_every_n_layers", 3), {_GLOBAL: None, _LOCAL: (reach, reach)}
+    ropes, half_window = _ropes(config, context), config.size("local_attention", 128) // 2
+    period, windows = config.size("global_attn_every_n_layers", 3), {_GLOBAL: None, _LOCAL: (half_window, half_window)}
     usual = [_LOCAL if index % period else _GLOBAL for index in range(config.layer_count("num_hidden_layers", 22))]
     activation = config.activation("hidden_activation", "gelu")
     layers = [
@@ -73,10 +73,10 @@ def _build(config: Config) -> Plan:
     end: dict[str, Module] = {"norm": norm()}
     end |= {"tokens": kit.Pool(pooling)} if task == "text classifier" else {}
     end |= {} if task == "sentence embedder" else {"transform": transform}
-    fills = task == "masked language model"
-    has_bias, vocabulary = config.flag("decoder_bias", True) or not fills, config.size("vocab_size", 50368)
+    is_masked_lm = task == "masked language model"
+    has_bias, vocabulary = config.flag("decoder_bias", True) or not is_masked_lm, config.size("vocab_size", 50368)
     network = kit.text_encoder(config, Chain(norm=norm()), layers, Chain(**end), width, vocabulary, bias=has_bias)
-    tensors = {**_TENSORS, "head": "decoder" if fills else "classifier"}
+    tensors = {**_TENSORS, "head": "decoder" if is_masked_lm else "classifier"}
     return Plan(network, task, tensors, prefixes=["model."], context_length=context)
 
 

@@ -19,8 +19,10 @@ def _rope(config: Config, head_dim: int) -> tuple[RoPE, int]:
     # transformers writes its default at the top even when a section has the value that it uses.
     config.values[share] = None if nested else config.get(share)
     # These deal the pairs out to time, height and width, and a text token has one position on all three.
-    idle = ("mrope_section", "mrope_interleaved")
-    return config.rope(config.size("max_position_embeddings", 32768), head_dim=head_dim, share=0.25, idle=idle)
+    ignored = ("mrope_section", "mrope_interleaved")
+    return config.rope(
+        config.size("max_position_embeddings", 32768), head_dim=head_dim, rotary_fraction=0.25, ignored=ignored
+    )
 
 
 def _tensors(layer: GatedDeltaNet | MultiHeadAttention) -> Table:

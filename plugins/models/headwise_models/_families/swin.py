@@ -26,7 +26,7 @@ _BLOCK: kit.Table = {
 }
 _UNUSED = r".*\.relative_position_index|swin\.embeddings\.mask_token"
 _FIXED_EPS = 1e-5  # of the norms in the stem and between stages, which do not follow layer_norm_eps
-_MOST_STAGES, _MOST_DEPTH = 8, 128
+_MAX_STAGES, _MAX_DEPTH = 8, 128
 
 
 class _Stem(Part):
@@ -89,11 +89,11 @@ class _Pool(Part):
 def _stages(config: Config) -> list[tuple[int, int]]:
     """The depth and the heads of each."""
     depths, heads = config.get("depths", [2, 2, 6, 2]), config.get("num_heads", [3, 6, 12, 24])
-    if not (isinstance(depths, list) and isinstance(heads, list) and 0 < len(depths) <= min(len(heads), _MOST_STAGES)):
-        raise CheckpointError(f"depths and num_heads must list 1 to {_MOST_STAGES} stages, got {depths} and {heads}")
+    if not (isinstance(depths, list) and isinstance(heads, list) and 0 < len(depths) <= min(len(heads), _MAX_STAGES)):
+        raise CheckpointError(f"depths and num_heads must list 1 to {_MAX_STAGES} stages, got {depths} and {heads}")
     stages = [(whole_number("depths", d), whole_number("num_heads", h)) for d, h in zip(depths, heads, strict=False)]
-    if max(depths) > _MOST_DEPTH:
-        raise CheckpointError(f"depths must be at most {_MOST_DEPTH}, got {depths}")
+    if max(depths) > _MAX_DEPTH:
+        raise CheckpointError(f"depths must be at most {_MAX_DEPTH}, got {depths}")
     return stages
 
 

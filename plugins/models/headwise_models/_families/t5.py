@@ -16,13 +16,15 @@ _UNUSED = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bia
 _PROJECTIONS = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "o"}
 
 
-def _buckets(count: int, reach: int, *, causal: bool) -> NDArray[np.int64]:
-    """The bucket of each distance from -reach to reach. Half of a side's are exact, and the rest grow geometrically."""
-    distance, side = np.arange(-reach, reach + 1), count if causal else count // 2
+def _buckets(count: int, max_distance: int, *, causal: bool) -> NDArray[np.int64]:
+    """The bucket of each distance, from -max_distance up. Half of a side's are exact; the rest grow geometrically."""
+    distance, side = np.arange(-max_distance, max_distance + 1), count if causal else count // 2
     size, exact = np.maximum(-distance, 0) if causal else np.abs(distance), side // 2
     # Each step is rounded to float32, as in training, since a distance can lie exactly on a bucket's edge.
     ratio = np.maximum(size, exact).astype(np.float32) / np.float32(exact)
-    grown = np.log(ratio, dtype=np.float64).astype(np.float32) / np.float32(math.log(reach / exact)) * (side - exact)
+    grown = (
+        np.log(ratio, dtype=np.float64).astype(np.float32) / np.float32(math.log(max_distance / exact)) * (side - exact)
+    )
     within_side = np.where(size < exact, size, np.minimum(exact + grown.astype(np.int64), side - 1))
     return np.asarray(within_side + (0 if causal else side * (distance > 0)))
 
@@ -46,8 +48,8 @@ def _tensors(depths: tuple[int, int], gated: bool, tied: bool) -> kit.Table:
         table[f"{stack}.embedding"] = f"{stack}.embed_tokens.weight"
         table[f"{stack}.relative_bias"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         table[f"{stack}.norm"] = f"{stack}.final_layer_norm"
-        crossing = [("cross_attention", "EncDecAttention", _PROJECTIONS)] if stack == "decoder" else []
-        parts = [("attention", "SelfAttention", _PROJECTIONS), *crossing, ("mlp", "DenseReluDense", mlp)]
+        cross_attention = [("cross_attention", "EncDecAttention", _PROJECTIONS)] if stack == "decoder" else []
+        parts = [("attention", "SelfAttention", _PROJECTIONS), *cross_attention, ("mlp", "DenseReluDense", mlp)]
         block: dict[str, kit.Entry] = {}
         for place, (ours, theirs, inner) in enumerate(parts):
             block |= {f"{ours}_norm": f"layer.{place}.layer_norm", **within(ours, f"layer.{place}.{theirs}", inner)}
@@ -75,18 +77,18 @@ def _build(config: Config) -> Plan:
     mlp = partial(MLP, width, config.size("d_ff", 2048), activation, gated=gated, bias=False)
     options = {"head_dim": config.size("d_kv", 64), "use_rope": False, "scale": 1.0, "bias": False, **BLANK}
     attention = partial(MultiHeadAttention, width, heads, **options)
-    count, reach = (
+    count, max_distance = (
         config.size("relative_attention_num_buckets", 32),
         config.size("relative_attention_max_distance", 128),
     )
-    if not 2 <= count // 2 < reach <= _FARTHEST:
+    if not 2 <= count // 2 < max_distance <= _FARTHEST:
         raise CheckpointError(
             f"relative_attention_num_buckets ({count}) must be at least 4, and relative_attention_max_distance "
-            f"({reach}) must be above half of it and at most {_FARTHEST}"
+            f"({max_distance}) must be above half of it and at most {_FARTHEST}"
         )
 
     def stack(causal: bool, scale: float) -> Stack:
-        buckets = _buckets(count, reach, causal=causal)
+        buckets = _buckets(count, max_distance, causal=causal)
         return Stack(width, norm=norm(), relative_bias=kit.blank(count, heads), buckets=buckets, scale=scale)
 
     network = kit.EncoderDecoder(
