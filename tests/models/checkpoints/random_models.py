@@ -156,7 +156,7 @@ def their_outputs(peer):
         if "start_logits" in outputs:
             return {"logits": torch.stack([outputs.start_logits, outputs.end_logits], -1)}
         if "last_hidden_state" not in outputs:
-            return {"logits": outputs[0]}
+            return {"logits": outputs.get("logits", outputs[0])}
         logits = outputs[0] @ peer.get_input_embeddings().weight.T
     cap = getattr(peer.config.get_text_config(), "final_logit_softcapping", None)
     return {"mean": outputs[0].mean(1), "logits": cap * torch.tanh(logits / cap) if cap else logits}

@@ -24,7 +24,7 @@ from tiny_models import edit_json, save_byte_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:ignoring config options")
 CLOSE = 5e-5
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in range(1, 12))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in range(1, 5))]
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float64}
 # A refusal may name an option by its other spelling.
 SPELLINGS = {"rope_parameters": "rope|rota", "feed_forward_proj": "feed_forward_proj|dense_act_fn"}

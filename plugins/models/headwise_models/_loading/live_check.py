@@ -90,7 +90,7 @@ def _their_output(original: Any, plan: Plan, inputs: dict[str, NDArray[Any]]) ->
         original = original[0].auto_model if is_sentence_transformer(original) else original
         original = original.get_base_model() if hasattr(original, "get_base_model") else original
         outputs = (original if plan.sentences is None else original.base_model)(**given, return_dict=True)
-        output = outputs[0]
+        output = outputs.get("logits", outputs[0])  # a router's loss may come first
         if plan.sentences is not None:
             output = output[:, -1] if plan.sentences.poolings == ("lasttoken",) else output.mean(1)
         elif "start_logits" in outputs:
