@@ -5,18 +5,22 @@ import transformers
 
 from classifiers.restated import save_classifier
 from delta.test_qwen3_5 import save_text
+from families.tiny_seq2seq import save_seq2seq
 from latent.test_deepseek import SIZES, build
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 
 PICTURE = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)
 PICTURES = ("ViT", "Swin")
 LANGUAGE = ("GPT2", "Qwen3", "GPTNeoX", "DeepseekV2", "Qwen3_5")
+SEQ2SEQ = ("t5", "bart")
 
 
 def save(kind, folder):
     """Returns transformers' model, in float64."""
     if kind in ("Bert", *PICTURES):
         return save_classifier(kind, folder)
+    if kind in SEQ2SEQ:
+        return save_seq2seq(kind, folder).double()
     if kind == "Qwen3_5":
         return save_text(folder).double()
     if kind == "DeepseekV2":

@@ -26,11 +26,12 @@ from headwise.ops import (
     broadcast,
     concat,
     merge_heads,
+    narrow,
     reshape,
     split_heads,
 )
 from headwise.passes import Keep, MarkOp, Observer, Stage
-from headwise_models._networks.blocks import Branch, add_branches
+from headwise_models._networks.blocks import Branch, add_branches, last_tokens
 from headwise_models._networks.network import without_none
 
 GATE = 3  # its place among a layer's operands, after q, k and v
@@ -85,6 +86,7 @@ class Probe(Observer):
 
     Attributes:
         operands: if it `splits`, q, k, v and any output gate, each with an entry for every query head.
+        last: how many final tokens the step must give. A layer may make the earlier ones too.
         later: the stages after the output projection, each with its name, its input and its output.
     """
 
@@ -97,6 +99,7 @@ class Probe(Observer):
         self.inner: Value | None = None
         self.total: Value | None = None
         self.weight: Array = None
+        self.last = 0
 
     def rule(self, stage: str, role: Role, op: Op) -> Rule | None:
         return TrueGradient() if isinstance(op, AttentionOp) or self._is_gate(op) else None
@@ -110,22 +113,23 @@ class Probe(Observer):
         elif self._splits and self._is_gate(op):
             given[0] = merge_heads(tape, self._operand(tape, split_heads(tape, given[0], self.operands[0].shape[1])))
         elif stage.role is Role.ATTENTION_OUTPUT and isinstance(op, LinearOp):
-            given[0], self.weight = self._inner(given[0]), given[1].data
+            given[0], self.weight = self._inner(tape, given[0]), given[1].data
         return given
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
         if self.total is not None:
             self.later.append((stage.name, inputs[0], output))
         elif stage.role is Role.ATTENTION_OUTPUT:
-            self.total = output
-        return self._inner(output) if stage.role is Role.MLP_UNITS else output
+            self.total = last_tokens(tape, output, self.last)
+        return self._inner(tape, output) if stage.role is Role.MLP_UNITS else output
 
     def _is_gate(self, op: Op) -> bool:
         return bool(self.ops) and isinstance(op, GateOp)
 
-    def _inner(self, value: Value) -> Value:
-        self.inner = value if self._change is None else Value(self._change(value.data))
-        return self.inner
+    def _inner(self, tape: Tape, value: Value) -> Value:
+        tail, before = last_tokens(tape, value, self.last), value.shape[1] - self.last
+        self.inner = tail if self._change is None else Value(self._change(tail.data))
+        return concat(tape, 1, narrow(tape, value, 1, 0, before), self.inner) if before else self.inner
 
     def _operand(self, tape: Tape, x: Value) -> Value:
         xp, place = tape.backend.xp, len(self.operands)
@@ -158,7 +162,8 @@ class Step:
         """`x` is the tail of the stream. Attention gives an output for the `last` of its tokens alone."""
         tape.observers = [probe := probe or Probe()]
         read = tape.apply(None, MarkOp(), x)  # a signal on this is the reader's alone
-        normed, output = self._wire(tape, read, past, last or x.shape[1])
+        probe.last = last if last and isinstance(self, Attention) else x.shape[1]
+        normed, output = self._wire(tape, read, past, probe.last)
         tape.observers = ()
         return Ran(read, normed, probe.inner, probe.total or output, output)
 
