@@ -19,6 +19,7 @@ class Role(StrEnum):
     MLP_UNITS = "mlp units"
     MLP_OUTPUT = "mlp output"
     BLOCK_OUTPUT = "block output"
+    APPLIED = "applied"
     OTHER = "other"
 
 

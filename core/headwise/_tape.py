@@ -93,6 +93,7 @@ class _Scope(NamedTuple):
     role: Role | None = None
     layer: int | None = None
     is_stage: bool = False  # the name is another stage's, so the module's result needs one of its own
+    is_applied: bool = False  # it is in an observer's module, whose roles are not the network's
 
     def inner(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name and name else self.name or name
@@ -106,7 +107,8 @@ class _Scope(NamedTuple):
             if value is not None and value._stage is not _UNKNOWN:
                 source = value._stage.source
                 break
-        return Stage(own, role or (None if name else self.role) or _UNKNOWN.role, self.layer, (), source)
+        role = Role.APPLIED if self.is_applied else role or (None if name else self.role)
+        return Stage(own, role or _UNKNOWN.role, self.layer, (), source)
 
 
 class _Entry(NamedTuple):
@@ -222,28 +224,32 @@ class Tape:
                 shapes.append(value and value.data.shape)
             self._entries.append(_Entry(stage, op, rule, inputs, shapes, range(first, self._slots)))
             op._recorded = True
-        shown = outputs.copy()
+        if self.recording and (rule is not None or op._reads_arrays(usual)):
+            op.operands = [None if value is None else value.data for value in values]
+            op.results = [output.data for output in outputs]
+        shown = outputs.copy()  # an observer may end the pass, so the op is ready for the way back by now
         for observer in observers:
             for index, output in enumerate(shown):
                 shown[index] = output = observer.forward(self, stage, op, values, output)
                 output._stage = stage
-        if self.recording and (rule is not None or op._reads_arrays(usual)):
-            op.operands = [None if value is None else value.data for value in values]
-            op.results = [output.data for output in outputs]
         return shown
 
     def run(self, name: str, module: _Wired, *values: Any, role: Role | None = None, **options: Any) -> Value:
         """Run a sub-module. Its stages are named under `name`, and its result is a stage with `role`."""
         if not self.observers:  # nobody reads the names
             return module._wiring()(self, *values, **options)
-        return self._within(_Scope(self._scope.inner(name), role, self._scope.layer), module, *values, **options)
+        outer = self._scope
+        scope = _Scope(outer.inner(name), None if outer.is_applied else role, outer.layer, False, outer.is_applied)
+        return self._within(scope, module, *values, **options)
 
     def run_under(self, stage: Stage, module: _Wired, *values: Any, **options: Any) -> Value:
         """For an observer: run a module that is no part of the network. Its stages are named under `stage`."""
-        return self._within(_Scope(stage.name, None, stage.layer, True), module, *values, **options)
+        return self._within(_Scope(stage.name, None, stage.layer, True, True), module, *values, **options)
 
     def block(self, name: str, index: int, module: _Wired, x: Value, **options: Any) -> Value:
         """Run a network's layer `index`. Its result is that layer's output."""
+        if self._scope.is_applied:
+            return self.run(name, module, x, **options)
         layer = index if self._scope.layer is None else self._scope.layer
         scope = _Scope(self._scope.inner(name), Role.BLOCK_OUTPUT, layer)
         if self.recording and index in self._recompute:

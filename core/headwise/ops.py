@@ -19,6 +19,7 @@ from headwise._ops.layout import (
 )
 from headwise._ops.linear import LinearOp
 from headwise._ops.mean import MeanOp
+from headwise._ops.norm import NormOp
 from headwise._ops.softmax import SoftmaxOp
 from headwise._rules import Gamma, TrueGradient
 from headwise._stages import Role, Stage
@@ -37,6 +38,7 @@ __all__ = [
     "MarkOp",
     "MeanOp",
     "MultiplyOp",
+    "NormOp",
     "Observer",
     "Op",
     "Padding",

@@ -1,7 +1,7 @@
 """The seam between a model's weights and all that is done with them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Call:
         observers: they see each stage that the engine has, in this order.
         last: only so many final positions of the output are needed. An engine may give more.
         until: an observer ends the pass at this stage, by raising `StageReachedError`.
+        linked_layers: blocks that must not be recomputed, since an observer carries a value from one to another.
         step: to be called after each block.
     """
 
@@ -35,6 +36,7 @@ class Call:
     observers: Sequence[Observer] = ()
     last: int | None = None
     until: Stage | None = None
+    linked_layers: Collection[int | None] = ()
     step: Callable[[], None] = lambda: None
 
 

@@ -91,9 +91,8 @@ class NativeEngine(Engine):
         choices = [own] * bool(options.rules) + [RuleChoice({"*": Gamma(options.gamma)})] * bool(options.gamma)
         # The block that the pass ends in has no output to start from again.
         depth = self.layer_count if call.until is None or call.until.layer is None else call.until.layer
-        tape = Tape(
-            self.backend, keep, [*choices, *call.observers], recompute=range(depth * options.recompute), step=call.step
-        )
+        recomputed = set(range(depth * options.recompute)).difference(call.linked_layers)
+        tape = Tape(self.backend, keep, [*choices, *call.observers], recompute=recomputed, step=call.step)
         sources: list[Value] = []
         try:
             hidden = run_network(tape, self.network, *self.arguments(call.batch, call.last), sources)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise import MLA, Module, OpType, StateError
+from headwise import MLA, StateError
 from headwise.backend import Array
 from headwise.ops import Role, Tape, Value
 from headwise.passes import Stepper
@@ -105,13 +105,7 @@ class _Decoding:
         if self._editor is None:
             return True
         plan = self._editor.plan
-        modules = [
-            part
-            for edit in plan.applies
-            if isinstance(edit.function, Module)
-            for _, part in edit.function.named_modules()
-        ]
-        if any(part.op_type in (OpType.ATTENTION, OpType.RECURRENT, OpType.CONV) for part in modules):
+        if any(each.mixes_tokens for each in plan.modules):
             return False
         edits_keys = any(own[0].entry.stage.role in (Role.KEYS, Role.VALUES) for own in plan.changes.values())
         return not (edits_keys and any(isinstance(module, MLA) for _, module in self._network.named_modules()))

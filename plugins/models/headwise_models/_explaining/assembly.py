@@ -16,6 +16,7 @@ from headwise_models._pipeline import Pipeline
 from headwise_models._processors.image import ImageProcessor
 from headwise_models._results.explanation import Account, BaseExplanation, Explanation, MediaRelevance
 from headwise_models._results.image import ImageExplanation
+from headwise_models._results.run import TokenAxes
 from headwise_models._stages.edits import as_edit_list
 
 _E = TypeVar("_E", bound=BaseExplanation)
@@ -28,14 +29,24 @@ class Traced(NamedTuple):
     attribution: Attribution
     activations: Mapping[str, Floats]
     attention_maps: list[Floats | None] | None
+    token_axes: TokenAxes
 
     def first(self, count: int) -> "Traced":
         """For a score that only the first tokens can have caused. The maps stay views of the whole ones."""
+        whole, source = self.attribution, int(bool(self.model_input.decoder_input_ids))
+        kept = slice(count - source * len(self.model_input.input_ids))
+
+        def cut(stages: Mapping[str, Floats]) -> dict[str, Floats]:
+            return {
+                name: x[*(kept if self.token_axes[name].get(axis) == source else slice(None) for axis in range(x.ndim))]
+                for name, x in stages.items()
+            }
+
         attribution = replace(
-            self.attribution, tokens=self.attribution.tokens[:count], layers=self.attribution.layers[:, :count]
+            whole, tokens=whole.tokens[:count], layers=whole.layers[:, :count], stages=cut(whole.stages)
         )
         maps = self.attention_maps and [x if x is None else x[:, :count, :count] for x in self.attention_maps]
-        return Traced(self.model_input.first(count), attribution, self.activations, maps)
+        return Traced(self.model_input.first(count), attribution, cut(self.activations), maps, self.token_axes)
 
 
 def explanation(pipeline: Pipeline, options: ExplainOptions, score: Score, traced: Sequence[Traced]) -> Explanation:
@@ -108,20 +119,20 @@ def assembled(
         ),
         head_counts=[len(layer) for layer in heads],
         attention_maps=_apart([each.attention_maps for each in traced]),
-        activations=_joined([each.activations for each in traced]),
-        stage_relevance=_joined([each.stages for each in found]),
+        activations=_joined([each.activations for each in traced], traced[0].token_axes),
+        stage_relevance=_joined([each.stages for each in found], traced[0].token_axes),
         **own,
     )
 
 
-def _joined(reads: Sequence[Mapping[str, Floats]]) -> dict[str, Floats]:
+def _joined(reads: Sequence[Mapping[str, Floats]], token_axes: TokenAxes) -> dict[str, Floats]:
     """Without the batch axis. A second input's tokens follow the first's; its pooled stages make a second row."""
     if len(reads) == 1:
         return {name: x[0] if len(x) == 1 else x for name, x in reads[0].items()}
     return {
         name: _block_diagonal(x[0], reads[1][name][0])
-        if name.endswith(".weights") and x.ndim == 4
-        else np.concatenate([each[name][0] if x.ndim > 2 else each[name] for each in reads])
+        if len(token_axes[name]) > 1
+        else np.concatenate([each[name][0] if token_axes[name] else each[name] for each in reads])
         for name, x in reads[0].items()
     }
 

@@ -93,8 +93,8 @@ def attributions(
             else:
                 feature_layers.append(values[row])
         for source in {each.stage.source for each in met if each.stage.role is Role.POSITIONS}:
-            positions -= total([by_source[source]] if source in by_source else host["features"], row)
-        early = [values for each, values in zip(absorbed, host["edits"], strict=True) if each.before_positions]
+            early = [x for each, x in zip(absorbed, host["edits"], strict=True) if each.before_positions == source]
+            positions -= total([*([by_source[source]] if source in by_source else host["features"]), *early], row)
         return Attribution(
             tokens=np.concatenate([np.zeros(0, dtype), *(x[row, real[source]] for source, x in by_source.items())]),
             features={
@@ -105,7 +105,7 @@ def attributions(
             ),
             feature_layers=feature_layers,
             heads=[np.concatenate(layer) for layer in heads],
-            positions=positions - total(early, row),
+            positions=positions,
             softmax=total(host["softmax"], row),
             edits=total(host["edits"], row),
             stages=stages[row] if stages else {},

@@ -43,7 +43,7 @@ def explain(pipeline: Pipeline, requests: Sequence[ScoreRequest], options: Expla
     work = [
         ([own[index] for index in piece.items], piece.options or options)
         for own in by_stage.values()
-        for piece in pieces(pipeline.engine, [request.inputs for request in own], options, positions_needed(own))
+        for piece in pieces(pipeline.engine, [each.inputs for each in own], options, positions_needed(own), plan=plan)
     ]
     found: dict[ScoreRequest, Explanation] = {}
     with progress("explaining", 2 * len(work) * pipeline.engine.layer_count, unit=_UNIT) as step:
@@ -53,7 +53,7 @@ def explain(pipeline: Pipeline, requests: Sequence[ScoreRequest], options: Expla
                 by_input = recorded.attribute(scores := recorded.scores(own))
                 for score in scores:
                     traced = [
-                        Traced(x, by_input[x], recorded.activations(x), recorded.attention_maps(x))
+                        Traced(x, by_input[x], recorded.activations(x), recorded.attention_maps(x), recorded.token_axes)
                         for x in score.request.inputs
                     ]
                     found[score.request] = explanation(pipeline, options, score, traced)
@@ -69,12 +69,13 @@ def trace_answer(
     (whole,) = requests[0].inputs
     check_explainable(plan := pipeline.plan(options.edit, [prompt], len(requests) - 1))  # as in generation
     read = checked_reads(pipeline, [whole], options.read, options.edit)
-    (piece,) = pieces(pipeline.engine, [[whole]], options, len(requests))
+    (piece,) = pieces(pipeline.engine, [[whole]], options, len(requests), plan=plan)
     with (
         progress("explaining", (1 + len(spans)) * pipeline.engine.layer_count, unit=_UNIT) as step,
         RecordedPass(pipeline, requests, piece.options or options, plan, read=read, step=step) as recorded,
     ):
-        scores, seen = recorded.scores(requests), (recorded.activations(whole), recorded.attention_maps(whole))
+        scores = recorded.scores(requests)
+        seen = recorded.activations(whole), recorded.attention_maps(whole), recorded.token_axes
         return scores, [Traced(whole, recorded.attribute([scores[i] for i in span])[whole], *seen) for span in spans]
 
 
@@ -117,7 +118,7 @@ def logit_attribution(pipeline: Pipeline, request: ScoreRequest, options: Explai
     check_explainable(plan := pipeline.plan(options.edit, [model_input]))
     catalog = pipeline.catalog(model_input)
     writers = [e.stage for e in catalog.entries.values() if e.stage.role in (Role.HEADS, Role.MLP_OUTPUT)]
-    (piece,) = pieces(pipeline.engine, [[model_input]], options, 1)
+    (piece,) = pieces(pipeline.engine, [[model_input]], options, 1, plan=plan)
     with RecordedPass(
         pipeline, [request], piece.options or options, plan, read=[s.name for s in writers], stops=True
     ) as recorded:
@@ -127,7 +128,7 @@ def logit_attribution(pipeline: Pipeline, request: ScoreRequest, options: Explai
         {"input": float(found.tokens.sum(dtype=np.float64)) + found.positions},
         defaultdict[int | None, int](int),
     )
-    for stage in writers:
+    for stage in (each for each in writers if each.name in found.stages):  # an activation has only the earlier ones
         relevance = found.stages[stage.name].astype(np.float64)
         if stage.role is Role.MLP_OUTPUT:
             shares[f"m{stage.layer}"] = shares.get(f"m{stage.layer}", 0.0) + float(relevance.sum())

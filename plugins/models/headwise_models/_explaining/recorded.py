@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -65,6 +66,7 @@ class RecordedPass(ExitStack):
         until = catalog.entries[stage].stage if catalog and stage else None
         needs_all = read or stage or options.attention_maps or (plan and plan.applies)
         self._groups: list[_Group] = []
+        self.token_axes = {name: catalog.resolve(name)[0].token_axes for name in read} if catalog else {}
         with ExitStack() as on_error:
             for rows in alike(engine, inputs):
                 group = _Group(pipeline, [inputs[row] for row in rows], plan and plan.select(rows), step)
@@ -83,8 +85,11 @@ class RecordedPass(ExitStack):
                 ]
                 last = None if needs_all else positions_needed(requests)
                 call = Call(batch=group.batch, observers=[*filter(None, own)], last=last, until=until, step=step)
+                call = replace(call, linked_layers=plan.linked_layers) if plan else call
                 group.recording = engine.record(call, options, true_gradient)
                 on_error.callback(group.recording.close)
+                if group.reader:
+                    group.reader.check_reached(options.read)
                 self._groups.append(group)
             self.push(on_error.pop_all())
 

@@ -12,7 +12,7 @@ from headwise_models._arrays import Floats
 from headwise_models._errors import PromptError
 from headwise_models._heads.base import Head, Score, ScoreRequest
 from headwise_models._inputs import ModelInput
-from headwise_models._stages.catalog import LOGITS, WEIGHT_AXES, Catalog, check_index
+from headwise_models._stages.catalog import LOGITS, WEIGHT_AXES, Catalog, check_index, named_once
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,16 +58,17 @@ class ActivationHead(Head):
         who, (entry, head, unit) = f"Activation({target.stage!r})", catalog.resolve(target.stage)
         if entry.stage.axes == WEIGHT_AXES or entry.stage.name == LOGITS or entry.shape[0] != 1:
             raise ConfigError(f"{who}: attention weights, logits and the inside of windows cannot be an Activation")
+        named_once(who, "head", head, target.head)
+        named_once(who, "unit", unit, target.unit)
+        named_once(who, "unit", unit, target.direction)
         head, unit = (given if named is None else named for named, given in ((head, target.head), (unit, target.unit)))
         if (unit is None) == (target.direction is None):
             raise ConfigError(f"{who}: give either unit or direction")
+        if head is not None:
+            entry, head = catalog.head_of(who, entry, head)
         self.stage, self._entry, self._token = entry.stage.name, entry, target.token
         self._weights = np.zeros(int(np.prod(entry.shape[1 + ("tokens" in entry.stage.axes) :])))
-        part = self._weights
-        if head is not None:
-            if entry.heads is None:
-                raise ConfigError(f"{who}: this stage has no heads; its axes are {entry.stage.axes}")
-            part = part.reshape(entry.heads, -1)[check_index(who, "head", head, entry.heads)]
+        part = self._weights if head is None else self._weights.reshape(entry.heads or 1, -1)[head]
         if unit is not None:
             part[check_index(who, "unit", unit, len(part))] = 1
         elif np.squeeze(target.direction).shape in (np.squeeze(part).shape, entry.shape[2:] if head is None else None):

@@ -1,5 +1,6 @@
 """The result of explaining a prediction, and the base that it shares with an answer's and an image's."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -170,6 +171,14 @@ class BaseExplanation(Result, HasPage, HasPlot):
     def top_heads(self, count: int = 5) -> list[tuple[int, int, float]]:
         """(layer, head, relevance) of the heads that add most to the score, or take most from it."""
         return ranked_heads(self.head_relevance, self.head_counts)[: whole_number("count", count)]
+
+    def top_units(self, stage: str, count: int = 5) -> list[tuple[int, float]]:
+        """(unit, relevance over all tokens) of the neurons or features of a stage that was read, ranked likewise."""
+        if stage not in self.stage_relevance:
+            raise ConfigError(f"{stage!r:.80} was not read: name it in read=. This has {list(self.activations)!r:.300}")
+        x = self.stage_relevance[stage]
+        sums = (x.reshape(len(x), -1).sum(axis=0, dtype=np.float64) if x.ndim > 1 else x).tolist()
+        return heapq.nlargest(whole_number("count", count), enumerate(sums), key=lambda pair: abs(pair[1]))
 
     def __sub__(self, other: Self) -> Self:
         """What differs between two explanations of the same score on the same tokens: every relevance, and the score.

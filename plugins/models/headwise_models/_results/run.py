@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from headwise import ConfigError
 from headwise_models._arrays import Flags, Floats, Integers, left_padded
 from headwise_models._inputs import ModelInput
+
+TokenAxes: TypeAlias = Mapping[str, Mapping[int, int]]  # for each stage, the source of the tokens on each such axis
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,21 +30,24 @@ class RunResult:
     token_ids: Integers | None = None
     padding_mask: Flags | None = field(default=None, repr=False)
     tokens: list[list[str]] | None = field(default=None, repr=False)
+    _token_axes: TokenAxes = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, inputs: Sequence[ModelInput], logits: Floats, stages: Mapping[str, Floats]) -> Self:
+    def of(cls, inputs: Sequence[ModelInput], logits: Floats, stages: Mapping[str, Floats], axes: TokenAxes) -> Self:
         if not inputs[0].input_ids:
-            return cls(logits=logits, stages=stages)
+            return cls(logits=logits, stages=stages, _token_axes=axes)
         ids, mask = left_padded([each.input_ids for each in inputs])
         texts = [[""] * (ids.shape[1] - len(x.input_ids)) + x.tokens.texts[: len(x.input_ids)] for x in inputs]
-        return cls(logits=logits, stages=stages, token_ids=ids, padding_mask=mask, tokens=texts)
+        return cls(logits=logits, stages=stages, token_ids=ids, padding_mask=mask, tokens=texts, _token_axes=axes)
 
     def mean(self, name: str) -> Floats:
         """A stage's mean over all rows and all their real tokens, as a value for `Set`."""
-        x, mask = self[name], self.padding_mask
-        if mask is not None and x.shape[:2] == mask.shape:
-            return np.asarray(x[mask].mean(axis=0, dtype=np.float64), x.dtype)
-        return np.asarray(x.mean(axis=(0, 1) if x.ndim > 2 else 0, dtype=np.float64), x.dtype)
+        x, axes = self[name], self._token_axes[name]
+        if len(axes) > 1:
+            raise ConfigError(f"{name!r} has an axis of queries and one of keys, so it has no mean over tokens")
+        if axes.get(1) == 0 and self.padding_mask is not None:
+            return np.asarray(x[self.padding_mask].mean(axis=0, dtype=np.float64), x.dtype)
+        return np.asarray(x.mean(axis=(0, *axes), dtype=np.float64), x.dtype)
 
     def __getitem__(self, name: str) -> Floats:
         if name not in self.stages:

@@ -43,7 +43,7 @@ def forward(
     """With `last`, only so many final positions of the outputs are given."""
     engine, found = pipeline.engine, dict[int, RowOutput]()
     needed = None if read or (plan and plan.applies) else last
-    parts = pieces(engine, [[each] for each in inputs], None, needed, batch_size)
+    parts = pieces(engine, [[each] for each in inputs], None, needed, batch_size, plan)
     groups = [[part.items[i] for i in own] for part in parts for own in alike(engine, [inputs[i] for i in part.items])]
     with progress("running", len(groups) * engine.layer_count, unit="layers") as step:
         for rows in groups:
@@ -129,7 +129,8 @@ def run(pipeline: Pipeline, prompts: Any, read: str | Iterable[str], edit: Edits
     rows = forward(pipeline, inputs, pipeline.plan(edits, inputs), read=names, last=last)
     stages = {name: _stacked([row.activations.pop(name) for row in rows]) for name in names}
     outputs = _stacked([row.outputs[None] for row in rows])
-    return RunResult.of(inputs, outputs[:, -1] if last else outputs, stages)
+    token_axes = {name: pipeline.catalog(inputs[0], edits).resolve(name)[0].token_axes for name in names}
+    return RunResult.of(inputs, outputs[:, -1] if last else outputs, stages, token_axes)
 
 
 def checked_reads(

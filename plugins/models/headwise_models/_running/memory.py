@@ -9,9 +9,11 @@ from headwise_models._engines.base import Engine
 from headwise_models._errors import InsufficientMemoryError
 from headwise_models._inputs import ModelInput
 from headwise_models._options import ExplainOptions
+from headwise_models._stages.edit_plan import EditPlan
 
 _SMALL = 1 << 28  # bytes; work below this is not worth asking the device about
 _PIECE = 3 << 29  # a larger piece is no faster, unless memory is so ample that it is a small share of it
+_PER_APPLIED = 16  # bytes for each number of an applied module's stages, with its input and its signal
 _USABLE = 0.85  # of the free memory, for one prompt
 
 
@@ -28,14 +30,16 @@ def pieces(
     options: ExplainOptions | None,
     last: int | None,
     max_items: int | None = None,
+    plan: EditPlan | None = None,
 ) -> list[Piece]:
     """Each item's inputs stay together. Those of like size share a piece, and one that is too long is recomputed.
 
     With no options, they are for a forward pass.
     """
+    applied = _PER_APPLIED * plan.applied_width if plan else 0
 
     def cost(item: Sequence[ModelInput], under: ExplainOptions | None) -> int:
-        return len(item) * max(engine.memory_needed(each, under, last) for each in item)
+        return len(item) * max(engine.memory_needed(each, under, last) + applied * len(each) for each in item)
 
     costs = [cost(item, options) for item in items]
     free = engine.backend.free_memory() if max(costs, default=0) * len(costs) > _SMALL else 4 * _SMALL

@@ -1,16 +1,18 @@
 """Reads the stages of a run, and the relevance on them, onto the host."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
 
+from headwise import ConfigError
 from headwise.backend import Array, Backend
-from headwise.ops import AttentionOp, Observer, Op, Role, Stage, Tape, Value, reshape
+from headwise.ops import AttentionOp, Observer, Op, Pass, Role, Signals, Stage, Tape, Value, Walk, reshape
 from headwise_models._arrays import Flags, Floats
 from headwise_models._errors import PromptError
-from headwise_models._stages.catalog import WEIGHT_AXES, Catalog, as_read, to_read_layout, weights_name
+from headwise_models._stages.catalog import Catalog, as_read, to_read_layout, weights_name
 from headwise_models._stages.tap import tap
 
 MAX_ATTENTION_WEIGHTS = 1 << 30
@@ -40,14 +42,24 @@ class ActivationReader(Observer):
             return output
         return tap(tape, output, partial(self._keep_relevance, stage), stops=self._stops)
 
+    def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:
+        if stage.role is Role.HEADS and isinstance(op, AttentionOp) and weights_name(stage) in self._stages:
+            self._relevance[weights_name(stage)] = _on_host(walk.backend, _on_weights(walk, op, signals[0]))
+
+    def check_reached(self, patterns: Iterable[str]) -> None:
+        """After the forward pass of an explanation: each pattern must have found something in it."""
+        reached = [name for name, (entry, *_) in self._parts.items() if entry.stage.name in self._values]
+        for pattern in patterns:
+            if not any(fnmatchcase(name, pattern) for name in reached):
+                raise ConfigError(f"read names {pattern!r}, which does not come before what is explained; run reads it")
+
     def activations(self, row: int) -> dict[str, Floats]:
         """One row's, without its pads and with a batch axis. A stage that the run did not reach is left out."""
         return self._of_row(self._values, row)
 
     def pop_relevance(self) -> list[dict[str, Floats]]:
-        """That of the last reverse pass, for each row, shaped as `activations`. Attention weights have none."""
-        entries = {entry.stage.name: entry for entry, *_ in self._parts.values()}
-        zeros = {name: np.zeros_like(x) for name, x in self._values.items() if entries[name].stage.axes != WEIGHT_AXES}
+        """That of the last reverse pass, for each row, shaped as `activations`."""
+        zeros = {name: np.zeros_like(x) for name, x in self._values.items() if name not in self._relevance}
         found, self._relevance = zeros | self._relevance, {}
         return [self._of_row(found, row) for row in range(self._rows)]
 
@@ -59,14 +71,10 @@ class ActivationReader(Observer):
         for name, (entry, head, unit) in self._parts.items():
             if (x := arrays.get(entry.stage.name)) is None:
                 continue
-            x, axes = x.reshape(self._rows, -1, *x.shape[1:])[row], entry.stage.axes  # a row may be several windows
-            for axis, source in (
-                ("tokens", entry.stage.source),
-                ("queries", entry.stage.source),
-                ("keys", entry.keys_source),
-            ):
-                if axis in axes and (mask := self._masks[source or 0]) is not None and not mask[row].all():
-                    x = x.compress(mask[row], axes.index(axis))
+            x = x.reshape(self._rows, -1, *x.shape[1:])[row]  # a row may be several windows
+            for axis, source in entry.token_axes.items():
+                if (mask := self._masks[source]) is not None and not mask[row].all():
+                    x = x.compress(mask[row], axis)
             found[name] = x[..., head, :] if head is not None else x if unit is None else x[..., unit]
         return found
 
@@ -129,6 +137,15 @@ def check_map_size(weights: int, most: int, where: str) -> None:
             f"the attention maps have {weights:,} weights, more than the limit of {most:,} {where}; shorten the "
             "prompt, or leave the maps out"
         )
+
+
+def _on_weights(walk: Walk, op: AttentionOp, signal: Array) -> Array:
+    """The weights are one of the two factors of the heads' output, so they have half of its relevance."""
+    xp, widen, (rows, kv_heads, _, width) = walk.backend.xp, walk.backend.widen, op.call.v.shape
+    gradient = walk.over(signal, op.out) if walk.kind is Pass.RELEVANCE else widen(signal)
+    by_key = xp.reshape(gradient, (rows, kv_heads, -1, width)) @ xp.matrix_transpose(widen(op.call.v))
+    share, weights = 1.0 if walk.kind is Pass.GRADIENT else 0.0 if walk.holds_gates else 0.5, widen(op.weights())
+    return share * weights * xp.reshape(by_key, weights.shape)
 
 
 def _on_host(backend: Backend, array: Array) -> Floats:

@@ -8,13 +8,14 @@ from fnmatch import fnmatchcase
 
 from headwise import ConfigError
 from headwise.backend import Array, Backend
-from headwise.ops import AttentionOp, Observer, Op, Role, Stage, Tape, Value, permute, reshape
+from headwise.ops import AttentionOp, NormOp, Observer, Op, Role, Stage, Tape, Value, permute, reshape
 from headwise_models._errors import PromptError
 
 LOGITS = "logits"
 WEIGHT_AXES = ("batch", "heads", "queries", "keys")
 _OPERANDS = (Role.QUERIES, Role.KEYS, Role.VALUES)
-_CIRCUIT_NAME = re.compile(r"a(?P<a>\d{1,9})\.h(?P<head>\d{1,9})|m(?P<m>\d{1,9})(\.n(?P<unit>\d{1,9}))?")
+_CIRCUIT_NAME = re.compile(r"(?P<kind>[am])(?P<layer>\d{1,9})(?:\.(?P<part>[hn])(?P<index>\d{1,9}))?")
+_BRANCHES = {"a": ("attention", Role.ATTENTION_OUTPUT), "m": ("mlp", Role.MLP_OUTPUT)}
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,20 @@ class Entry:
     shape: as it was read in a trial run of one row.
     heads: how many it has, on an axis of their own or side by side on the last.
     keys_source: for softmax attention, the input whose tokens are its keys.
+    norm: for a norm, its `eps`, and whether it subtracts the mean.
     """
 
     stage: Stage
     shape: tuple[int, ...]
     heads: int | None = None
     keys_source: int | None = None
+    norm: tuple[float, bool] | None = None
+
+    @property
+    def token_axes(self) -> dict[int, int]:
+        """From each axis that runs over tokens, to the source that they are of."""
+        sources = {"tokens": self.stage.source, "queries": self.stage.source, "keys": self.keys_source or 0}
+        return {axis: sources[name] for axis, name in enumerate(self.stage.axes) if name in sources}
 
 
 class Catalog(Observer):
@@ -55,7 +64,8 @@ class Catalog(Observer):
                     weights, (*op.call.q.shape[:3], op.call.k.shape[2]), None, keys_source
                 )
             self._count_heads(op, inputs)
-        self.entries[stage.name] = Entry(shown, tuple(shape), heads, keys_source)
+        norm = (op.eps, op.center) if isinstance(op, NormOp) else None
+        self.entries[stage.name] = Entry(shown, tuple(shape), heads, keys_source, norm)
         return output
 
     def resolve(self, name: str) -> tuple[Entry, int | None, int | None]:
@@ -63,21 +73,18 @@ class Catalog(Observer):
         if name in self.entries:
             return self.entries[name], None, None
         if "*" in name:
-            raise ConfigError(f"one stage is wanted here, not the pattern {name!r:.80}; give a list of edits")
+            raise ConfigError(f"one stage is wanted here, not the pattern {name!r:.80}")
         if name == "input" and (inputs := self.having(Role.POSITIONS) or self.having(Role.EMBEDDING)):
             return inputs[0], None, None
-        if (part := _CIRCUIT_NAME.fullmatch(name)) and part["a"] and (heads := self.heads_of(int(part["a"]))):
-            return *heads[check_index(name, "head", int(part["head"]), len(heads), "the layer")], None
-        if (
-            part
-            and part["m"]
-            and (own := self.having(Role.MLP_UNITS if part["unit"] else Role.MLP_OUTPUT, int(part["m"])))
-        ):
-            return (
-                own[0],
-                None,
-                check_index(name, "unit", int(part["unit"]), own[0].shape[-1]) if part["unit"] else None,
-            )
+        if found := _CIRCUIT_NAME.fullmatch(name):
+            kind, layer, index = found["kind"] + (found["part"] or ""), int(found["layer"]), int(found["index"] or 0)
+            if kind == "ah" and (heads := self.heads_of(layer)):
+                return *heads[check_index(name, "head", index, len(heads), "the layer")], None
+            if kind == "mn" and (units := self.having(Role.MLP_UNITS, layer)):
+                return units[0], None, check_index(name, "unit", index, units[0].shape[-1])
+            if kind in _BRANCHES and (outputs := self.having(_BRANCHES[kind][1], layer)):
+                # What the branch adds to the stream, which in some models is after one more norm.
+                return self.entries.get(f"layers.{layer}.{_BRANCHES[kind][0]}_output_norm", outputs[0]), None, None
         raise self._unknown(name)
 
     def having(self, role: Role, layer: int | None = None) -> list[Entry]:
@@ -86,6 +93,19 @@ class Catalog(Observer):
     def heads_of(self, layer: int | None) -> list[tuple[Entry, int]]:
         """A block's heads as an explanation numbers them: those of each of its attention layers in turn."""
         return [(entry, head) for entry in self.having(Role.HEADS, layer) for head in range(entry.heads or 0)]
+
+    def head_of(self, who: str, entry: Entry, head: int) -> tuple[Entry, int]:
+        """An index past a stage's own heads counts through the block's, as `top_heads` does."""
+        if entry.heads is None:
+            raise ConfigError(f"{who}: this stage has no heads; its axes are {entry.stage.axes}")
+        block = self.heads_of(entry.stage.layer) if entry.stage.role is Role.HEADS else []
+        if head < entry.heads or len(block) <= entry.heads:
+            return entry, check_index(who, "head", head, entry.heads)
+        return block[check_index(who, "head", head, len(block), "the layer")]
+
+    def is_before_positions(self, entry: Entry) -> bool:
+        later = (each for each in self.having(Role.POSITIONS) if self.comes_before(entry, each))
+        return any(each.stage.source == entry.stage.source for each in later)
 
     def comes_before(self, first: Entry, second: Entry) -> bool:
         names = list(self.entries)
@@ -138,6 +158,11 @@ def check_index(who: str, noun: str, index: int, count: int, whose: str = "the s
         error = PromptError if noun == "token" else ConfigError
         raise error(f"{who}: there is no {noun} {index}; {whose} has {count}, numbered from 0")
     return index % count
+
+
+def named_once(who: str, noun: str, in_name: int | None, given: object) -> None:
+    if in_name is not None and given is not None:
+        raise ConfigError(f"{who}: that name says which {noun} already")
 
 
 def weights_name(heads: Stage) -> str:

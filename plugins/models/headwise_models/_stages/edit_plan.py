@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -11,26 +12,22 @@ from numpy.typing import NDArray
 
 from headwise import ConfigError, Module, ShapeError
 from headwise.ops import Role
+from headwise.passes import takes
 from headwise_models._arrays import Flags
-from headwise_models._stages.catalog import WEIGHT_AXES, Catalog, Entry, check_index
+from headwise_models._stages.applied import AppliedModule
+from headwise_models._stages.catalog import WEIGHT_AXES, Catalog, Entry, check_index, named_once
 from headwise_models._stages.edits import Apply, Edit, Hide, ValueEdit
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """A `Set`, an `Add` or an `Apply`, in the layout of a read. The chosen part is where all of `factors` are true.
-
-    Attributes:
-        before_positions: whether learned positions are added later, so that its share is not theirs.
-        input_stage: the earlier stage that its module reads too.
-    """
+    """A `Set`, an `Add` or an `Apply`, in the layout of a read. The chosen part is where all of `factors` are true."""
 
     edit: ValueEdit | Apply
     entry: Entry
     value: NDArray[Any]
     factors: list[Flags]
-    before_positions: bool
-    input_stage: str | None
+    applied: AppliedModule | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,21 @@ class EditPlan:
     @property
     def applies(self) -> list[Apply]:
         return [edit for edit in self.edits if isinstance(edit, Apply)]
+
+    @property
+    def modules(self) -> list[AppliedModule]:
+        return [change.applied for own in self.changes.values() for change in own if change.applied]
+
+    @property
+    def linked_layers(self) -> set[int | None]:
+        """The blocks that a module's memory leaves or enters. None of them can run again by itself."""
+        ends = ({each.place.entry.stage.layer, each.memory.entry.stage.layer} for each in self.modules if each.memory)
+        return {layer for pair in ends if len(pair) > 1 for layer in pair}
+
+    @property
+    def applied_width(self) -> int:
+        """How many numbers the stages of the applied modules have for each token."""
+        return sum(prod(entry.shape[2:]) for entry in self.catalog.having(Role.APPLIED))
 
     @property
     def names_tokens(self) -> bool:
@@ -113,29 +125,35 @@ class EditPlan:
         if entry.stage.axes == WEIGHT_AXES:
             raise ConfigError(f"{who}: attention weights can only be read; Hide takes keys out of them")
         value, units = (edit.value, edit.units) if isinstance(edit, ValueEdit) else (np.zeros(()), None)
-        if (head is not None and edit.heads is not None) or (unit is not None and units is not None):
-            raise ConfigError(f"{who}: that name says which {'unit' if head is None else 'head'} already")
-        if 1 < value.ndim == len(entry.shape) - 1 and (head, unit) != (None, None):  # as that name is read
+        named_once(who, "head", head, edit.heads)
+        named_once(who, "unit", unit, units)
+        if 0 < value.ndim < len(entry.shape) and (head, unit) != (None, None):  # as that name is read
             value = np.expand_dims(value, -1 if head is None else -2)
         for own, heads in self._by_stage(who, entry, edit.heads if head is None else (head,)):
             if own is not entry and (value.ndim > 1 or isinstance(edit, Apply)):
                 raise ConfigError(f"{who}: that head is in {own.stage.name}; read and edit that stage")
             factors = self._factors(who, own, heads, units if unit is None else (unit,), edit.tokens)
-            later = [e for e in self.catalog.having(Role.POSITIONS) if self.catalog.comes_before(own, e)]
-            is_early = any(e.stage.source == own.stage.source for e in later)
-            checked = self._value(who, own, value, edit.tokens)
-            yield Change(edit, own, checked, factors, is_early, input_stage(edit, self.catalog))
+            yield Change(edit, own, self._value(who, own, value, edit.tokens), factors, self._applied(who, edit))
+
+    def _applied(self, who: str, edit: ValueEdit | Apply) -> AppliedModule | None:
+        if not (isinstance(edit, Apply) and isinstance(module := edit.function, Module)):
+            return None
+        earlier = sum(each.name.partition("#")[0] == edit.stage for each in self.modules)
+        applied = AppliedModule.of(edit, module, self.catalog, earlier)
+        mask = self.masks[applied.place.entry.stage.source]
+        if mask is not None and not mask.all() and not takes(module, "padding_mask") and applied.mixes_tokens:
+            raise ConfigError(
+                f"{who}: {type(module).__name__} depends on a token's place or neighbours, so it must take "
+                "padding_mask to run on prompts of different lengths"
+            )
+        return applied
 
     def _by_stage(self, who: str, entry: Entry, heads: Any) -> list[tuple[Entry, Any]]:
-        """An index past a stage's own heads counts through the block's, as `top_heads` does."""
-        block = self.catalog.heads_of(entry.stage.layer) if entry.stage.role is Role.HEADS else []
-        if not heads or entry.heads is None or len(block) <= entry.heads:
+        """The chosen heads, which may run on into the block's next attention layer."""
+        if not heads:
             return [(entry, heads)]
         found = defaultdict[str, list[int]](list)
-        for head in heads:
-            own, index = (
-                (entry, head) if head < entry.heads else block[check_index(who, "head", head, len(block), "the layer")]
-            )
+        for own, index in (self.catalog.head_of(who, entry, head) for head in heads):
             found[own.stage.name].append(index)
         return [(self.catalog.entries[name], indices) for name, indices in found.items()]
 
@@ -192,6 +210,7 @@ class EditPlan:
         if "tokens" not in entry.stage.axes:
             raise ConfigError(f"{who}: this layer attends within windows, so its keys have no indices; use Set")
         head = self.catalog.resolve(edit.layer)[1] if isinstance(edit.layer, str) else None
+        named_once(who, "head", head, edit.heads)
         for own, heads in self._by_stage(who, entry, edit.heads if head is None else (head,)):
             chosen = np.ones(1, bool) if heads is None else _chosen(who, "head", heads, own.heads or 1)
             queries = (
@@ -213,17 +232,6 @@ class EditPlan:
 
     def _later(self, source: int) -> int:
         return self.later if source == len(self.masks) - 1 else 0
-
-
-def input_stage(edit: Edit, catalog: Catalog) -> str | None:
-    """The earlier stage that the module of an `Apply` reads too, as a transcoder does."""
-    if not (isinstance(edit, Apply) and isinstance(edit.function, Module)):
-        return None
-    if (name := getattr(edit.function, "input_stage", None)) is None:
-        return None
-    if not catalog.comes_before(read := catalog.resolve(name)[0], catalog.resolve(edit.stage)[0]):
-        raise ConfigError(f"Apply({edit.stage!r}): its module reads {name!r}, which does not come before that stage")
-    return read.stage.name
 
 
 def _chosen(who: str, noun: str, indices: Any, count: int, whose: str = "the stage") -> Flags:

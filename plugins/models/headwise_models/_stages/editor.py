@@ -1,6 +1,6 @@
 """Makes the edits of a plan, as ops on the tape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial, reduce
@@ -12,20 +12,22 @@ from numpy.typing import NDArray
 
 from headwise import ConfigError, Module, ShapeError
 from headwise.backend import Array, Backend
-from headwise.ops import AttentionOp, Observer, Op, Role, Signals, Stage, Tape, Value, Walk
+from headwise.ops import AttentionOp, Observer, Op, Role, Signals, Stage, Tape, Value, Walk, broadcast, reshape
 from headwise.passes import takes
-from headwise_models._stages.catalog import from_read_layout, to_read_layout
+from headwise_models._stages.activations import StageReachedError
+from headwise_models._stages.applied import AppliedModule, Place
+from headwise_models._stages.catalog import Entry, from_read_layout, to_read_layout
 from headwise_models._stages.edit_plan import Change, EditPlan
 from headwise_models._stages.edits import Add, Apply
 from headwise_models._stages.tap import tap
 
 
 class Absorbed(NamedTuple):
-    """Relevance (N,) that an edit kept."""
+    """Relevance (N,) that an edit kept. If learned positions are added later, `before_positions` is their source."""
 
     backend: Backend
     values: Array
-    before_positions: bool
+    before_positions: int | None
 
 
 class Editor(Observer):
@@ -37,9 +39,7 @@ class Editor(Observer):
 
     def __init__(self, plan: EditPlan) -> None:
         self.plan, self.cached, self._rows, self._ends = plan, 0, plan.rows, dict[int, int]()
-        self.inputs: dict[str, Value | None] = {
-            c.input_stage: None for own in plan.changes.values() for c in own if c.input_stage
-        }
+        self.inputs: dict[str, Value | None] = {m.memory.entry.stage.name: None for m in plan.modules if m.memory}
         self.absorbed, self._on_device = list[Absorbed](), dict[tuple[int, Backend, str | None], Any]()
 
     def before(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
@@ -77,43 +77,58 @@ class Editor(Observer):
             found = self._put(tape.backend, array, dtype)
             return self._latest(found, stage.source, x.shape[1]) if "tokens" in change.entry.stage.axes else found
 
-        edit, passed_on = change.edit, partial(tap, tape, listener=partial(self._absorb, change, -1))
+        edit, x = change.edit, self._metered(tape, change.entry, x, -1)
         if isinstance(edit, Apply):
-            new = self._applied(tape, stage, change, edit, x := passed_on(x), passed_on)
+            new = self._applied(tape, stage, change, edit, x)
         else:
-            x, new = passed_on(x), Value(fitted(change.value, tape.backend.dtype_name(x.data)))
+            new = Value(fitted(change.value, tape.backend.dtype_name(x.data)))
         chosen = reduce(and_, map(fitted, change.factors or [_EVERYWHERE]))
         changed = tape.apply(None, _AddWhere(chosen) if isinstance(edit, Add) else _SetWhere(chosen), x, new)
-        return tap(tape, changed, partial(self._absorb, change, 1))
+        return self._metered(tape, change.entry, changed, 1)
 
-    def _applied(
-        self, tape: Tape, stage: Stage, change: Change, edit: Apply, x: Value, passed_on: Callable[[Value], Value]
-    ) -> Value:
-        backend, function, who = tape.backend, edit.function, f"Apply({edit.stage!r})"
-        if isinstance(function, Module):
-            options: dict[str, Any] = {}
-            if change.input_stage is not None and (earlier := self.inputs[change.input_stage]) is not None:
-                options["memory"] = passed_on(earlier)
-            mask = self.plan.masks[stage.source]
-            if mask is not None and not mask.all() and takes(function, "padding_mask"):
-                options["padding_mask"] = mask
+    def _applied(self, tape: Tape, stage: Stage, change: Change, edit: Apply, whole: Value) -> Value:
+        backend, who = tape.backend, f"Apply({edit.stage!r})"
+        x = (place := Place(*self.plan.catalog.resolve(edit.stage))).cut(tape, whole)
+        if change.applied is not None:
             try:
-                result = tape.run_under(stage, self._moved(function, backend, backend.dtype_name(x.data)), x, **options)
+                result = self._module_output(tape, stage, change.applied, x)
             except ShapeError as error:
                 raise ShapeError(
                     f"{who}: the stage is {x.shape[-1]} wide, and does not fit the module: {error}"
                 ) from None
-        elif not backend.owns(returned := function(backend.copy(x.data))):  # it may work in place
+            except StageReachedError as stop:  # what is explained lies inside the module
+                stop.output = self._metered(tape, change.entry, stop.output, 1)
+                raise
+        elif not backend.owns(returned := edit.function(backend.copy(x.data))):  # it may work in place
             raise ConfigError(f"{who}: the function must return an array of {backend.name!r}, got {returned!r:.80}")
         else:
             result = Value(backend.cast(returned, x.data.dtype))
         if result.shape != x.shape:
             raise ShapeError(f"{who} must keep the stage's shape {x.shape}, and gave {result.shape}")
-        return result
+        if place.head is not None:
+            result = reshape(tape, result, *x.shape[:-1], 1, x.shape[-1])
+        return result if result.shape == whole.shape else broadcast(tape, result, *whole.shape)
 
-    def _absorb(self, change: Change, sign: int, backend: Backend, relevance: Array) -> None:
+    def _module_output(self, tape: Tape, stage: Stage, applied: AppliedModule, x: Value) -> Value:
+        backend, mask, options = tape.backend, self.plan.masks[stage.source], dict[str, Any]()
+        if applied.memory and (earlier := self.inputs[applied.memory.entry.stage.name]) is not None:
+            options["memory"] = applied.memory.cut(tape, self._metered(tape, applied.memory.entry, earlier, -1))
+        has_pads = mask is not None and not mask.all() and "tokens" in applied.place.entry.stage.axes
+        if mask is not None and has_pads and takes(applied.module, "padding_mask"):
+            options["padding_mask"] = self._put(backend, mask)
+        module = self._moved(applied.module, backend, backend.dtype_name(x.data))
+        return tape.run_under(stage._replace(name=applied.name), module, x, **options)
+
+    def _metered(self, tape: Tape, entry: Entry, x: Value, sign: int) -> Value:
+        """What is absorbed inside an applied module is counted once, as the share of its `Apply`."""
+        if not tape.recording or entry.stage.role is Role.APPLIED:
+            return x
+        source = entry.stage.source if self.plan.catalog.is_before_positions(entry) else None
+        return tap(tape, x, partial(self._absorb, source, sign))
+
+    def _absorb(self, before_positions: int | None, sign: int, backend: Backend, relevance: Array) -> None:
         by_row = backend.xp.sum(backend.xp.reshape(relevance, (self._rows, -1)), axis=1)
-        self.absorbed.append(Absorbed(backend, sign * by_row, change.before_positions))
+        self.absorbed.append(Absorbed(backend, sign * by_row, before_positions))
 
     def _latest(self, array: Array, source: int, count: int) -> Array:
         """A stage with `count` tokens holds the latest that its source has reached."""

@@ -71,9 +71,10 @@ class Apply(Edit):
     """Replace a part of a stage with that part of `function(stage)`.
 
     Args:
-        function: takes the stage as `run` reads it, and keeps its shape. A headwise module takes part
-            in the reverse passes, and its stages are named under this one. A plain function of the device's arrays
-            serves forward passes only. A module with an `input_stage` is also given that earlier stage, as `memory`.
+        function: takes the stage as `run` reads it, or (N, L, 1) for a neuron's name, and keeps its shape. A headwise
+            module takes part in the reverse passes, and its stages are named under `stage`. One with an `input_stage`
+            is also given that earlier stage, as `memory`. A plain function of the device's arrays serves forward passes
+            only. Like a hook, it sees pads, a large batch in pieces, and in generation only the new tokens.
     """
 
     stage: str
@@ -84,7 +85,7 @@ class Apply(Edit):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not callable(self.function):
+        if not callable(self.function) or isinstance(self.function, type):
             raise ConfigError(f"Apply({self.stage!r}) takes a headwise module or a function, got {self.function!r:.80}")
 
 

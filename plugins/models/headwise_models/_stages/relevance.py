@@ -37,7 +37,8 @@ class RelevanceSums(Observer):
         self._outputs = WeakKeyDictionary[Op, Array]()
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
-        if tape.recording and (stage.role in _READ or isinstance(op, AttentionOp | SoftmaxOp)):
+        is_softmax = isinstance(op, AttentionOp | SoftmaxOp) and stage.role is not Role.APPLIED  # or else the edit's
+        if tape.recording and (stage.role in _READ or is_softmax):
             self._outputs.setdefault(op, output.data)
         return output
 
@@ -57,7 +58,7 @@ class RelevanceSums(Observer):
             self._step()
 
     def leaving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> Signals:
-        if isinstance(op, AttentionOp | SoftmaxOp):
+        if isinstance(op, AttentionOp | SoftmaxOp) and op in self._outputs:
             operands = (op.call.q, op.call.k, op.call.v) if isinstance(op, AttentionOp) else (op.x,)
             for signal, operand in zip(signals, operands, strict=False):
                 if signal is not None:
