@@ -30,7 +30,6 @@ _PLAIN: dict[type[Op], Callable[[Any], tuple[Any, ...]]] = {
     ActivationOp: lambda op: ("activation", op.kind),
     GateOp: lambda op: ("gated_activation", op.kind),
 }
-_STEADY_SCALINGS = ("default", "linear", "llama3", "yarn")  # the others' frequencies change with the length
 
 
 class Stepper:
@@ -172,7 +171,7 @@ class _Recorder(Tape):
     def _tables_of(self, op: RopeOp, x: Value) -> list[Value] | None:
         """cos and sin, as inputs that all layers with this RoPE share."""
         rope, positions = self._rotating or (None, None)
-        if rope is None or positions is None or positions.shape != (1,) or rope._scaling.kind not in _STEADY_SCALINGS:
+        if rope is None or positions is None or positions.shape != (1,) or not rope._scaling.is_steady:
             return None
         backend, width, dtype = self.backend, x.shape[-1], self.backend.dtype_name(op.turn[0])
         if (key := (rope, width, int(positions[0]))) not in self._tables:

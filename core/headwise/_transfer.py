@@ -1,5 +1,6 @@
 """Moves arrays between the host and the backends."""
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -9,9 +10,12 @@ from numpy.typing import NDArray
 from headwise._checks import dtype_name, float_dtype
 from headwise._devices import Device, backend_of, get_backend
 from headwise._errors import DTypeError, ShapeError
-from headwise.backend import Array
+from headwise.backend import Array, Backend
 
 _DLPACK_CPU = 1
+_MAX_CONSTANTS = 16  # more than a network asks for in turn
+_constants: dict[object, tuple[Array, NDArray[Any]]] = {}  # the least recently used comes first
+_constants_lock = threading.Lock()
 
 
 def to_numpy(a: Array) -> NDArray[Any]:
@@ -53,3 +57,23 @@ def asarray(x: object, *, device: Device = None, dtype: str | None = None) -> Ar
         own = dtype_name(getattr(x, "dtype", "float32"))
         name = own if own in backend.dtypes else "float32"
     return backend.from_numpy(host, name)
+
+
+def upload_constant(backend: Backend, array: NDArray[Any], dtype: str | None = None) -> Array:
+    """For masks and indices, which each layer asks for again: the last few stay on the device. Never write to one."""
+    key = (backend, dtype, array.dtype, array.shape, array.tobytes())
+    with _constants_lock:
+        native, host = (
+            _constants.pop(key) if key in _constants else (backend.from_numpy(array.copy(), dtype), array.copy())
+        )
+        _constants[key] = native, host
+        if len(_constants) > _MAX_CONSTANTS:
+            del _constants[next(iter(_constants))]
+    return native
+
+
+def download_constant(backend: Backend, array: Array) -> NDArray[Any]:
+    """As `to_numpy`, with no wait for the device if the array is one of `upload_constant`'s."""
+    with _constants_lock:
+        host = next((host for native, host in _constants.values() if native is array), None)
+    return backend.to_numpy(array) if host is None else host

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from headwise._errors import ConfigError, DeviceError, ShapeError, StateError
 from headwise._modules.padding import Padding
 from headwise._tape import Tape, Value
-from headwise._transfer import to_numpy
+from headwise._transfer import to_numpy, upload_constant
 from headwise.backend import Array, Backend, Past
 
 
@@ -222,7 +222,7 @@ class TokenCache(Cache):
         order = np.argsort(self._real, axis=1, kind="stable")  # pads first, then real tokens in order
         kept = order[:, order.shape[1] - count :]
         self._real, self._origins = (np.take_along_axis(a, kept, axis=1) for a in (self._real, self._origins))  # type: ignore[assignment]
-        index, xp = backend.from_numpy(kept, "int64")[:, None, :, None], backend.xp
+        index, xp = upload_constant(backend, kept, "int64")[:, None, :, None], backend.xp
         shapes = [(*array.shape[:2], count, array.shape[3]) for array in self._arrays]
         pairs = zip(self._live(), shapes, strict=True)
         self._hold(tuple(xp.take_along_axis(array, xp.broadcast_to(index, shape), axis=2) for array, shape in pairs))

@@ -14,6 +14,7 @@ from headwise._modules.cache import TokenCache
 from headwise._modules.padding import Padding
 from headwise._ops.layout import keep_where
 from headwise._tape import Tape, Value
+from headwise._transfer import upload_constant
 from headwise.backend import Array, Backend, Visibility
 
 
@@ -41,7 +42,7 @@ class Memory:
     def visibility(self, backend: Backend, asking: NDArray[np.bool_] | None, mask: Array | None) -> Visibility:
         """Each real query, true in `asking`, sees every real token."""
         key_mask = None if self.padding is None else self.padding.kept[..., 0]
-        first_key = None if asking is None else backend.from_numpy(np.where(asking, 0, self.length), "int64")
+        first_key = None if asking is None else upload_constant(backend, np.where(asking, 0, self.length), "int64")
         return Visibility(mask=mask, key_mask=key_mask, first_key=first_key)
 
 

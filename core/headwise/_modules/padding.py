@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from headwise._checks import Window, attention_window, boolean_array, has_shape, positive_number, window_band
 from headwise._ops.attention import AttentionOp
 from headwise._tape import Tape
+from headwise._transfer import upload_constant
 from headwise.backend import Array, Backend, Visibility
 
 
@@ -84,6 +85,6 @@ def padded_visibility(
         behind = int(np.max(own - first, where=asking, initial=0)) + 1
     if band.ahead is not None:
         last = key_at(band.ahead)
-        ahead, last_key = int(np.max(last - own, where=asking, initial=0)), backend.from_numpy(last, "int64")
-    first_key = backend.from_numpy(np.where(asking, first, key_count), "int64")
-    return Visibility(band.causal, behind, mask, backend.from_numpy(real), first_key, ahead, last_key)
+        ahead, last_key = int(np.max(last - own, where=asking, initial=0)), upload_constant(backend, last, "int64")
+    first_key = upload_constant(backend, np.where(asking, first, key_count), "int64")
+    return Visibility(band.causal, behind, mask, upload_constant(backend, real), first_key, ahead, last_key)

@@ -18,6 +18,8 @@ from headwise._tape import Tape, Value
 from headwise._transfer import to_numpy
 from headwise.backend import Array, Backend
 
+_LOOK_AHEAD = 128  # positions
+
 
 @storable
 class RoPE(Module):
@@ -54,6 +56,7 @@ class RoPE(Module):
         self._scaling = Scaling(scaling)
         self.scaling = dict(scaling) | self._scaling._by_pair if scaling else None
         self._latest: tuple[object, Array, Array] | None = None
+        self._ahead: tuple[object, range, list[Array]] | None = None
         if self.rotary_dim is not None:
             self._turned_width(self.rotary_dim, "rotary_dim")
 
@@ -73,7 +76,6 @@ class RoPE(Module):
             raise DTypeError(f"positions must be integers, got dtype {host.dtype}")
         if host.ndim == 2 and len(shape) > 2:
             has_shape("positions", host.shape, shape[0], shape[-2])
-            host = host.reshape(shape[0], *[1] * (len(shape) - 3), shape[-2])
         else:
             has_shape("positions", host.shape, shape[-2])
         host = host.astype(np.int64, copy=False)  # a narrower type would wrap round
@@ -81,6 +83,8 @@ class RoPE(Module):
             host = host + whole_number("offset", offset, 0)
         dtype = "float64" if tape.backend.dtype_name(x.data) == "float64" else "float32"
         cos, sin = self._tables(tape.backend, dtype, shape[-1], host)
+        if host.ndim == 2:
+            cos, sin = (table[:, *[None] * (len(shape) - 3), ...] for table in (cos, sin))
         return tape.apply("", RopeOp(cos, sin, self.layout == "interleaved"), x)
 
     def _tables(self, backend: Backend, dtype: str, width: int, positions: NDArray[np.int64]) -> tuple[Array, Array]:
@@ -92,11 +96,26 @@ class RoPE(Module):
                 raise ConfigError(f"positions must not be negative, got {positions.min()}")
             if self.max_positions is not None and positions.max() >= self.max_positions:
                 raise ShapeError(f"position {positions.max()} is past RoPE's max_positions={self.max_positions}")
-            turned, lengths = self._turned_width(width, "x's width"), positions.max(axis=-1)[..., None, None] + 1
-            angles = positions[..., None] * self._scaling.frequencies(self.theta, turned, lengths)
-            cos, sin = (backend.from_numpy(f(angles) * self._scaling.magnitude, dtype) for f in (np.cos, np.sin))
+            first, count = int(positions.flat[0]), positions.size
+            if self._scaling.is_steady and np.array_equal(positions, np.arange(first, first + count)):
+                cos, sin = self._range_of_tables(backend, dtype, width, range(first, first + count), key[:4])
+            else:
+                cos, sin = self._new_tables(backend, dtype, width, positions)
             self._latest = latest = (key, cos, sin)
         return latest[1], latest[2]
+
+    def _range_of_tables(self, backend: Backend, dtype: str, width: int, wanted: range, key: object) -> list[Array]:
+        """From tables that reach a little further, so that a decoding step uploads none."""
+        held = self._ahead
+        if held is None or held[0] != key or wanted.start < held[1].start or wanted.stop > held[1].stop:
+            covered = range(wanted.start, wanted.stop + _LOOK_AHEAD)
+            self._ahead = held = (key, covered, self._new_tables(backend, dtype, width, np.array(covered)))
+        return [table[wanted.start - held[1].start : wanted.stop - held[1].start, :] for table in held[2]]
+
+    def _new_tables(self, backend: Backend, dtype: str, width: int, positions: NDArray[np.int64]) -> list[Array]:
+        turned, lengths = self._turned_width(width, "x's width"), positions.max(axis=-1)[..., None, None] + 1
+        angles = positions[..., None] * self._scaling.frequencies(self.theta, turned, lengths)
+        return [backend.from_numpy(f(angles) * self._scaling.magnitude, dtype) for f in (np.cos, np.sin)]
 
     def _turned_width(self, width: int, name: str) -> int:
         turned = self.rotary_dim or width

@@ -72,6 +72,11 @@ class Scaling:
             raise ConfigError(f"llama3 RoPE scaling needs high_freq_factor above low_freq_factor, got {dict(given)}")
 
     @property
+    def is_steady(self) -> bool:
+        """Whether the frequencies are the same at every length."""
+        return self.kind not in ("dynamic", "longrope")
+
+    @property
     def magnitude(self) -> float:
         """What cos and sin are multiplied by."""
         values = self._values

@@ -17,6 +17,7 @@ from headwise._modules.padding import Padding
 from headwise._ops.gather import NOWHERE, GatherOp
 from headwise._ops.layout import permute, reshape
 from headwise._tape import Tape, Value
+from headwise._transfer import upload_constant
 from headwise.backend import Backend, Visibility
 
 Extent: TypeAlias = int | tuple[int, int]
@@ -107,11 +108,11 @@ class Partition:
         """What each query sees in its window. The mask has `area` entries for each token, so it is linear too."""
         mask = None
         if mask_wrapped and any(self.window.shift):
-            regions = backend.from_numpy(np.tile(self._regions, (self.batch, 1)), "int64")
+            regions = upload_constant(backend, np.tile(self._regions, (self.batch, 1)), "int64")
             mask = regions[:, None, :, None] == regions[:, None, None, :]
         real = np.ones((self.batch, self._places.size), bool) if padding is None else padding.real
         seen = np.where(self._sources == NOWHERE, not mask_filler, real.reshape(self.batch, -1)[:, self._sources])
-        key_mask = None if seen.all() else backend.from_numpy(seen.reshape(-1, self.window.area))
+        key_mask = None if seen.all() else upload_constant(backend, seen.reshape(-1, self.window.area))
         return Visibility(mask=mask, key_mask=key_mask)
 
     def _move(self, tape: Tape, x: Value, sources: NDArray[np.int64], readers: NDArray[np.int64]) -> Value:

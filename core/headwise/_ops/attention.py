@@ -7,6 +7,7 @@ import numpy as np
 from headwise._errors import ShapeError
 from headwise._op import Op, Signals, Walk
 from headwise._tape import Tape
+from headwise._transfer import download_constant, upload_constant
 from headwise.backend import Array, AttentionCall, AttentionSignals, Backend, Dropout, Visibility
 from headwise.backend._coverage import kernels_for
 
@@ -38,7 +39,8 @@ class AttentionOp(Op):
         if (seen := _seen_keys(backend, self.visibility, q, k)) is not None:
             # A weight of zero does not cancel a NaN, so keys that nobody sees are cleared.
             k, v = backend.xp.where(seen, k, 0.0), backend.xp.where(seen, v, 0.0)
-        self.call = AttentionCall(q, k, v, self.scale, self.visibility, bias, self.softcap, sinks, self.dropout)
+        options = (bias, self.softcap, sinks, self.dropout)
+        self.call = AttentionCall(q, k, v, self.scale, self.visibility, *options, precise_output=tape.keeps_everything)
         if relative_bias is not None:
             self._distances = _Distances(backend, self.call, tuple(relative_bias.shape))
             line, positions = self._distances.spread(relative_bias), _positions(backend, self.call)
@@ -102,7 +104,7 @@ class _Distances:
         self._columns = np.clip(np.arange(1 - key_count, query_count), -reach, reach) + reach
 
     def spread(self, table: Array) -> Array:
-        return self._backend.xp.take(table, self._backend.from_numpy(self._columns, "int64"), axis=1)
+        return self._backend.xp.take(table, upload_constant(self._backend, self._columns, "int64"), axis=1)
 
     def gather(self, line: Array) -> Array:
         backend, xp, columns = self._backend, self._backend.xp, self._columns
@@ -119,13 +121,13 @@ def _positions(backend: Backend, call: AttentionCall) -> Array | None:
     """Each key's count of real keys so far. None if no pad lies between two real keys, as indices then do as well."""
     if call.visibility.key_mask is None:
         return None
-    real = backend.to_numpy(call.visibility.key_mask)
+    real = download_constant(backend, call.visibility.key_mask)
     runs = real[:, 0] + np.sum(real[:, 1:] > real[:, :-1], axis=1)
     if runs.max() <= 1:
         return None
     if call.q.shape[2] > call.k.shape[2]:
         raise ShapeError("with pads between keys, relative_bias needs the queries to be the last of the keys")
-    return backend.from_numpy(np.cumsum(real, axis=1), "int64")
+    return upload_constant(backend, np.cumsum(real, axis=1), "int64")
 
 
 def _seen_keys(backend: Backend, visibility: Visibility, q: Array, k: Array) -> Array | None:

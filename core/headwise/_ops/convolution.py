@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from headwise._op import Op, Signals, Walk
 from headwise._ops.layout import LayoutOp
 from headwise._tape import Tape
+from headwise._transfer import upload_constant
 from headwise.backend import Array, Backend
 
 
@@ -58,5 +59,5 @@ class ReorderOp(LayoutOp):
 
 def _take_tokens(backend: Backend, x: Array, order: NDArray[np.int64]) -> Array:
     xp, (batch, length) = backend.xp, order.shape
-    rows = backend.from_numpy((order + length * np.arange(batch)[:, None]).ravel(), "int64")
+    rows = upload_constant(backend, (order + length * np.arange(batch)[:, None]).ravel(), "int64")
     return xp.reshape(xp.take(xp.reshape(x, (batch * length, -1)), rows, axis=0), tuple(x.shape))

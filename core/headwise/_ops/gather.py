@@ -7,6 +7,7 @@ from headwise._errors import ShapeError
 from headwise._op import Signals, Walk
 from headwise._ops.layout import LayoutOp
 from headwise._tape import Tape, Value
+from headwise._transfer import upload_constant
 from headwise.backend import Array, Backend
 
 NOWHERE = -1
@@ -38,7 +39,7 @@ class GatherOp(LayoutOp):
         if (absent := index == NOWHERE).any():
             index = np.where(absent, x.shape[axis], index)
             x = backend.xp.concat([x, backend.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)], axis=axis)
-        return backend.xp.take(x, backend.from_numpy(index, "int64"), axis=axis)
+        return backend.xp.take(x, upload_constant(backend, index, "int64"), axis=axis)
 
 
 def take(tape: Tape, x: Value, axis: int, index: NDArray[np.int64]) -> Value:

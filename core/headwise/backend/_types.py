@@ -113,6 +113,7 @@ class AttentionCall:
     relative_bias: Array | None = None  # (H, Lq + Lk - 1): with p as in `Visibility`, key j gets column j - p + Lk - 1
     positions: Array | None = None  # int64 (N, Lk): `positions[n, j] - positions[n, p]` then stands for j - p there
     modified: bool = False  # in `attention_backward`, `tanh(x) / x` stands for the slope of the soft cap
+    precise_output: bool = True  # false if no rule will divide by the output, so that 16-bit weights will do
 
     @property
     def options(self) -> frozenset[str]:
