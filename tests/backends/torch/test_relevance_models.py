@@ -52,7 +52,7 @@ def test_it_agrees_with_headwises_own_family(family, tmp_path):
     model, ids = tiny_model(family, **FAMILIES[family]), tiny_ids(70 if "qwen3_5" in family else 9)
     model.save_pretrained(tmp_path)
     native = load(tmp_path, device="torch", dtype="float64")
-    for options in ({}, {"attention": "cplrp"}):
+    for options in ({}, {"attention": "cplrp"}, {"residual_gamma": 1.0}):
         expected = native.explain(ids[0].tolist(), target=5, score="logit", **options).relevance
         for implementation in ("eager",) if family == "gemma2" else ("eager", "sdpa"):  # SDPA has no soft cap
             model.set_attn_implementation(implementation)

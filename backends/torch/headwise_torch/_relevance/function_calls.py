@@ -24,6 +24,7 @@ from headwise_torch._relevance.operation import no_rule_message
 from headwise_torch._relevance.user_rules import UserRule, registered, registered_code
 
 _APPLY: CodeType = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_seen: dict[int, tuple[CodeType, bool]] = {}
 
 
 @dataclass(eq=False)
@@ -63,7 +64,9 @@ class FunctionCall:
 
 
 def has_rule(code: CodeType) -> bool:
-    return bool(registered_code) or is_delta_rule(code)
+    if id(code) not in _seen:  # to hash a code object, or to list its parameters, takes longer than most rules do
+        _seen[id(code)] = code, is_delta_rule(code)
+    return _seen[id(code)][1] or (bool(registered_code) and code in registered_code)
 
 
 def calls_on_stack(frame: FrameType | None, innermost: FunctionCall | None) -> tuple[list[FunctionCall], Any]:
@@ -76,9 +79,8 @@ def calls_on_stack(frame: FrameType | None, innermost: FunctionCall | None) -> t
         code = frame.f_code
         if code is _APPLY:
             function, args = frame.f_locals["cls"], frame.f_locals["args"]
-            if not function.__module__.startswith(__package__):
-                new.append(FunctionCall(function, args, {}, registered.get(function), frame))
-        elif code in registered_code or is_delta_rule(code):
+            new.append(FunctionCall(function, args, {}, registered.get(function), frame))
+        elif has_rule(code):
             new.append(_python_call(frame))
         frame = frame.f_back
     for call in new:

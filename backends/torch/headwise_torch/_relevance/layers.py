@@ -45,10 +45,10 @@ def layer(op: Operation) -> Result:
 def _affine(op: Operation, x: int, weight: int) -> Result:
     """`x` and `weight` are the positions of the two factors. A live term that is added to their product is linear."""
     lineage = Lineage(op.parents, mixes=True)
-    if op.is_live(op.args[x]) and op.is_live(op.args[weight]):
+    if op.is_live(op.args[weight]) and op.is_live(op.args[x]):
         op.make_out_of_place()
         op.args[x], op.args[weight] = scaled(op.args[x], 0.5), scaled(op.args[weight], 0.5)
-    elif op.is_live(op.args[x]) and len(op.lineages) == 1 and (gamma := op.context.layer_gamma()):
+    elif (gamma := op.context.layer_gamma()) and op.is_live(op.args[x]) and len(op.lineages) == 1:
         return _gamma_rule(op, gamma)
     return op.run(), lineage
 
@@ -75,7 +75,8 @@ _INPUT = torch.empty(0)  # stands for the live operand, which only autograd may 
 
 
 def _is_quantized(weight: Tensor) -> bool:
-    return type(weight).dequantize is not Tensor.dequantize or type(weight).__module__.startswith("torchao")
+    kind = type(weight)
+    return kind is not Tensor and (kind.dequantize is not Tensor.dequantize or kind.__module__.startswith("torchao"))
 
 
 def quantized_matmul(op: Operation, dequantize: Callable[[], Tensor] | None = None) -> Result:

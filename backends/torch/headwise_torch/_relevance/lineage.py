@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 
 next_index = itertools.count().__next__
@@ -30,6 +30,7 @@ class Lineage:
         shifted: a constant has been added since `a`.
         nonlinearity: the last one that it went through, if it has only been copied since.
         detached_from: the live value that it is the `detach()` of.
+        index: it grows with each new lineage.
     """
 
     parents: Sequence[Lineage] = ()
@@ -41,9 +42,10 @@ class Lineage:
     shifted: bool = False
     nonlinearity: Nonlinearity = Nonlinearity.NONE
     detached_from: Lineage | None = None
-    index: int = field(default_factory=next_index)
+    index: int = -1
 
     def __post_init__(self) -> None:
+        self.index = next_index()
         if self.root < 0:
             self.root = self.index
 
@@ -51,6 +53,17 @@ class Lineage:
 def rearranged(source: Lineage) -> Lineage:
     """A view, a slice or a gather. It starts a new `a`, since the two halves of one matrix may be gate and up."""
     return Lineage((source,), source.held, copy_of=source, nonlinearity=source.nonlinearity)
+
+
+def converted(source: Lineage) -> Lineage:
+    """The same values in another dtype or place, or with their signs turned."""
+    return Lineage(
+        (source,), source.held, False, source, source.root, source.depth, source.shifted, source.nonlinearity
+    )
+
+
+def reduced(source: Lineage) -> Lineage:
+    return Lineage((source,), source.held, False, None, source.root, source.depth, source.shifted)
 
 
 def elementwise(
@@ -61,19 +74,14 @@ def elementwise(
     held: bool = False,
 ) -> Lineage:
     """The result of an elementwise operation. Among live and held operands, the held ones count as constants."""
-    sources = [each for each in parents if not each.held] or parents
-    first, held = sources[0], held or sources[0].held
-    if any(each.root != first.root for each in sources):
-        return Lineage(parents, held, nonlinearity=nonlinearity)
-    return Lineage(
-        parents,
-        held,
-        copy_of=first if len(sources) == 1 and not nonlinearity else None,
-        root=first.root,
-        depth=max(each.depth for each in sources) + bool(nonlinearity),
-        shifted=shifted or any(each.shifted for each in sources),
-        nonlinearity=nonlinearity or max(each.nonlinearity for each in sources),
-    )
+    first, *others = parents if len(parents) == 1 else [each for each in parents if not each.held] or parents
+    held, depth, shifted, last = held or first.held, first.depth, shifted or first.shifted, first.nonlinearity
+    for other in others:
+        if other.root != first.root:
+            return Lineage(parents, held, nonlinearity=nonlinearity)
+        depth, shifted, last = max(depth, other.depth), shifted or other.shifted, max(last, other.nonlinearity)
+    copy_of = None if others or nonlinearity else first
+    return Lineage(parents, held, False, copy_of, first.root, depth + bool(nonlinearity), shifted, nonlinearity or last)
 
 
 def is_branch_of(branch: Lineage, skip: Lineage) -> bool:

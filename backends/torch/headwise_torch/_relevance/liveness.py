@@ -49,11 +49,11 @@ class Liveness:
         if node is None:  # a reentrant checkpoint runs its block again on `x.detach().requires_grad_()`
             held = self._held.get(x)
             return held.detached_from if held and held.detached_from and self.in_reverse else held
-        known: dict[int, Lineage | None] = node.metadata.get(self._key, {})  # type: ignore[attr-defined]
-        if x.output_nr in known:
-            return known[x.output_nr]
-        lineage = self._adopt_unseen(x)
-        self.tag(x, lineage)
+        try:
+            return node.metadata[self._key][x.output_nr]  # type: ignore[index,no-any-return]
+        except KeyError:
+            pass
+        self.tag(x, lineage := self._adopt_unseen(x))
         return lineage
 
     def is_live(self, x: object) -> bool:
@@ -69,6 +69,10 @@ class Liveness:
         if self.call is not None:
             alias = attach(x.detach(), [x], unchanged) if node is not None and lineage and not lineage.held else None
             self._inner.set(x, _Inner(self.call, lineage, alias, _version(x)))
+
+    def is_untagged(self, x: Tensor) -> bool:
+        node: Any = x.grad_fn
+        return node is not None and self._key not in node.metadata
 
     def was_made_inside(self, x: Tensor) -> bool:
         return self._inner.get(x) is not None

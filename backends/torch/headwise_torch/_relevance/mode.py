@@ -1,8 +1,7 @@
 """Sees each torch call on one thread, and hands it to its rule."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from types import FunctionType
@@ -15,7 +14,7 @@ from headwise import UnsupportedRuleError
 from headwise_torch._modes import RelevanceMode
 from headwise_torch._relevance import rules, user_rules
 from headwise_torch._relevance.function_calls import FunctionCall, has_rule
-from headwise_torch._relevance.lineage import Lineage, elementwise, next_index
+from headwise_torch._relevance.lineage import Lineage, elementwise
 from headwise_torch._relevance.liveness import Liveness
 from headwise_torch._relevance.operation import (
     Context,
@@ -29,7 +28,8 @@ from headwise_torch._relevance.operation import (
 from headwise_torch._relevance.table import Entry, is_linear, is_product, look_up
 
 _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-_AUTOGRAD = (torch.autograd.backward, torch.autograd.grad, Tensor.backward)
+_is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+_is_forward_mode_on = torch._C._is_fwd_grad_enabled
 
 
 class RuleMode(RelevanceMode):
@@ -43,23 +43,34 @@ class RuleMode(RelevanceMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.compiler.is_compiling():  # a compiled graph would run outside the rules
+        if _is_compiling():  # a compiled graph would run outside the rules
             return torch.compiler.disable(self.__torch_function__)(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         entry, kwargs, liveness, caller = look_up(func), kwargs or {}, self.liveness, sys._getframe(1)
         while caller.f_code.co_name == "__torch_function__" and caller.f_back:  # such as that of `torch.device`
             caller = caller.f_back
-        if liveness.call is not None or not torch._C._is_fwd_grad_enabled() or has_rule(caller.f_code):
-            liveness.follow_stack(caller)  # forward mode is off inside every autograd.Function
+        # Forward mode is off inside every autograd.Function.
+        if liveness.call or not _is_forward_mode_on() or user_rules.registered_code or has_rule(caller.f_code):
+            liveness.follow_stack(caller)
         del caller
         if entry.inspects:
-            if (entry.exports or entry.name == "requires_grad") and liveness.is_live(args[0]) and entry.exports:
-                self._note_opaque()
+            if entry.name == "requires_grad":  # a reentrant checkpoint asks its outputs, and then goes back from them
+                liveness.lineage(args[0])
+            elif entry.exports and liveness.call and liveness.is_live(args[0]):
+                liveness.call.is_opaque = True
             return func(*args, **kwargs)
-        tensors = tensors_in((*args, *kwargs.values()))
-        if liveness.call is not None and liveness.call.rule is not None:
+        if entry.describe and not (liveness.call or user_rules.registered or "out" in kwargs) and _is_grad_enabled():
+            # Half of all calls only move or cast a live value, and can be spared the rest.
+            x = args[0] if args else None
+            if type(x) is Tensor and (source := liveness.lineage(x)) and not source.held:
+                if (result := func(*args, **kwargs)) is not x:
+                    self._tag_results(result, entry.describe(source), (x,))
+                return result
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if liveness.call and liveness.call.rule:
             return self._inside_a_rule(entry, func, args, kwargs, tensors)
-        if tensors and not torch.is_grad_enabled() and func not in _AUTOGRAD:
-            with _autograd_on():  # `no_grad` saves memory, and says nothing of what a result depends on
+        if not _is_grad_enabled() and tensors and not entry.differentiates:
+            # `no_grad` saves memory, and says nothing of what a result depends on.
+            with torch.inference_mode(False), torch.enable_grad():
                 return self._handle(entry, func, args, kwargs, tensors)
         return self._handle(entry, func, args, kwargs, tensors)
 
@@ -70,12 +81,17 @@ class RuleMode(RelevanceMode):
     def _handle(
         self, entry: Entry, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
-        liveness = self.liveness
-        lineages = {id(x): lineage for x in tensors if (lineage := liveness.lineage(x)) is not None}
-        live = [x for x in tensors if id(x) in lineages and not lineages[id(x)].held]
+        liveness, lineages, live, are_ready = self.liveness, {}, [], True
+        for x in tensors:
+            if (lineage := liveness.lineage(x)) is not None:
+                lineages[id(x)] = lineage
+            if lineage is not None and not lineage.held:
+                live.append(x)
+            elif x.requires_grad or x.is_inference():
+                are_ready = False
         if liveness.call is not None:
             self._note_operands(liveness.call, entry, tensors, live, lineages)
-        if func in _AUTOGRAD:
+        if entry.differentiates:
             if live and not liveness.in_reverse:
                 advice = "The rules would change its result"
                 raise UnsupportedRuleError(no_rule_message("a gradient that is taken inside the forward pass", advice))
@@ -90,29 +106,32 @@ class RuleMode(RelevanceMode):
                 return self.under_rules(_without_dispatch(func), *args, **kwargs)
             finally:
                 self._entered = outer
-        if isinstance(out := kwargs.get("out"), Tensor):
+        if kwargs and isinstance(out := kwargs.get("out"), Tensor):
             rest = {name: value for name, value in kwargs.items() if name != "out"}
             return self.under_rules(lambda: out.copy_(func(*args, **rest)))
 
         target = args[0] if entry.in_place and isinstance(args[0], Tensor) else None
         if target is not None and isinstance(target if target._base is None else target._base, nn.Parameter):
             return self._constant(entry, func, args, kwargs, tensors, [])
-        if len(live) < len(tensors):
+        if not are_ready:
             args, kwargs = map_tensors(lambda x: x if x is target else _as_operand(x, lineages), args, kwargs)
-        op = Operation(self.context, entry.name, func, list(args), dict(kwargs), lineages, target, self.under_rules)
+        op = Operation(self.context, entry.name, func, list(args), kwargs.copy(), lineages, target, self.under_rules)
         rule = entry.rule if own_rule is None else _from_user_rule(own_rule)
-        return self._apply(rule, op, tensors) if target is None else self._apply_in_place(rule, op, target)
-
-    def _apply(self, rule: rules.Rule, op: Operation, tensors: list[Tensor]) -> Any:
+        if target is not None:
+            return self._apply_in_place(rule, op, target)
         result, lineage = rule(op)
-        for index, output in enumerate(floats_in(result)):
-            if not any(output is x for x in tensors):
-                own = lineage if index == 0 else replace(lineage, root=-1, index=next_index())
-                self.liveness.tag(output, own)
-                base = output._base  # `linear` and `einsum` return a view of a new tensor
-                if base is not None and base.requires_grad and not any(base is x or base is x._base for x in tensors):
-                    self.liveness.tag(base, own)
+        self._tag_results(result, lineage, tensors)
         return result
+
+    def _tag_results(self, result: Any, lineage: Lineage, operands: Sequence[Tensor]) -> None:
+        if not isinstance(result, Tensor):
+            for output in floats_in(result):
+                self._tag_results(output, replace(lineage, root=-1), operands)
+        elif id(result) not in map(id, operands) and (result.is_floating_point() or result.is_complex()):
+            self.liveness.tag(result, lineage)
+            base = result._base  # `linear`, `einsum` and `reshape` may return a view of a new tensor
+            if base is not None and id(base) not in map(id, operands) and self.liveness.is_untagged(base):
+                self.liveness.tag(base, lineage)
 
     def _apply_in_place(self, rule: rules.Rule, op: Operation, target: Tensor) -> Any:
         base = target._base
@@ -204,10 +223,6 @@ class RuleMode(RelevanceMode):
         if call.has_unseen_tensor and live and others and not is_product(entry.rule):
             call.is_opaque = True  # a factor that is taken for a constant is held, but a term's relevance is lost
 
-    def _note_opaque(self) -> None:
-        if self.liveness.call is not None:
-            self.liveness.call.is_opaque = True
-
 
 def _as_operand(x: Tensor, lineages: dict[int, Lineage]) -> Tensor:
     """`x` as a rule gets it: unless it is live, outside autograd, and fit to be saved for the way back."""
@@ -231,16 +246,6 @@ def _from_user_rule(rule: user_rules.UserRule) -> rules.Rule:
         return result, user_rules.lineage_under(rule, op.parents)
 
     return apply
-
-
-@contextmanager
-def _autograd_on() -> Iterator[None]:
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
-    else:
-        with torch.enable_grad():
-            yield
 
 
 @cache

@@ -27,6 +27,9 @@ class _Node(torch.autograd.Function):
             return None, *ctx.formula(grad, *saved)
 
 
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Node).apply  # without its Python half
+
+
 def attach(
     output: Tensor,
     inputs: Sequence[Tensor],
@@ -36,9 +39,10 @@ def attach(
     under_rules: bool = False,
 ) -> Tensor:
     """Make `output`, in place, a function of `inputs` whose gradients are `backward(grad, *saved)`."""
-    with torch.inference_mode(False), torch.enable_grad():
-        attached: Tensor = _Node.apply((output, backward, [x.detach() for x in saved], under_rules), *inputs)  # type: ignore[no-untyped-call]
-    return attached
+    if not torch.is_grad_enabled():
+        with torch.inference_mode(False), torch.enable_grad():
+            return attach(output, inputs, backward, saved, under_rules=under_rules)
+    return _apply((output, backward, [x.detach() for x in saved], under_rules), *inputs)
 
 
 def unchanged(grad: Tensor) -> tuple[Tensor]:

@@ -12,6 +12,7 @@ from headwise_torch._relevance.lineage import Lineage
 from headwise_torch._relevance.nodes import Collector
 
 _T = TypeVar("_T")
+_SEQUENCES = (list, tuple)
 
 
 class TensorMap(Generic[_T]):
@@ -51,12 +52,12 @@ class Context:
 
     attention: str
     residual_gamma: float
-    gamma: float | Mapping[nn.Module, float]
+    gamma: float | dict[nn.Module, float]
     collector: Collector = field(default_factory=Collector)
     residual_sums: TensorMap[ResidualSum] = field(default_factory=TensorMap)
 
     def layer_gamma(self) -> float:
-        if not isinstance(self.gamma, Mapping):
+        if not isinstance(self.gamma, dict):
             return self.gamma
         module = next(running_modules(), None)
         return 0.0 if module is None else self.gamma.get(module, 0.0)
@@ -90,10 +91,12 @@ class Operation:
         return [x for x in tensors_in((*self.args, *self.kwargs.values())) if self.is_live(x)]
 
     def is_live(self, x: object) -> bool:
-        return id(x) in self.lineages and not self.lineages[id(x)].held
+        return (lineage := self.lineages.get(id(x))) is not None and not lineage.held
 
     def operands(self, *names: str) -> list[Any]:
         """The first arguments, which become positional. None stands for one that was not given."""
+        if len(self.args) >= len(names):
+            return self.args[: len(names)]
         for name in names[len(self.args) :]:
             if name not in self.kwargs:
                 break
@@ -126,7 +129,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
 
@@ -138,13 +141,14 @@ def floats_in(result: object) -> list[Tensor]:
 def map_tensors(
     change: Callable[[Tensor], Tensor], args: Iterable[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    return [_mapped(change, x) for x in args], {name: _mapped(change, x) for name, x in kwargs.items()}
+    mapped = [change(x) if isinstance(x, Tensor) else _mapped(change, x) for x in args]
+    return mapped, {name: _mapped(change, x) for name, x in kwargs.items()} if kwargs else {}
 
 
 def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
-    return type(value)(_mapped(change, each) for each in value) if type(value) in (list, tuple) else value
+    return type(value)(_mapped(change, each) for each in value) if type(value) in _SEQUENCES else value
 
 
 def running_modules() -> Iterator[nn.Module]:

@@ -199,7 +199,7 @@ def _not_negative(name: str, value: object) -> float:
     return number
 
 
-def _by_module(gamma: Gamma) -> Gamma:
+def _by_module(gamma: Gamma) -> float | dict[nn.Module, float]:
     if not isinstance(gamma, Mapping):
         return _not_negative("gamma", gamma)
     if others := [key for key in gamma if not isinstance(key, nn.Module)]:

@@ -1,13 +1,22 @@
 """The rules of elementwise operations, sums and layout. Each returns the call's result and that result's lineage."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headwise import UnsupportedRuleError
-from headwise_torch._relevance.lineage import Lineage, Nonlinearity, elementwise, is_branch_of, rearranged
+from headwise_torch._relevance.lineage import (
+    Lineage,
+    Nonlinearity,
+    converted,
+    elementwise,
+    is_branch_of,
+    rearranged,
+    reduced,
+)
 from headwise_torch._relevance.nodes import attach, refusing, scaled, unchanged, widened
 from headwise_torch._relevance.operation import Operation, ResidualSum, floats_in, no_rule_message
 
@@ -39,15 +48,18 @@ def linear(op: Operation) -> Result:
     return op.run(), Lineage(op.parents)
 
 
-def layout(op: Operation) -> Result:
-    """Other tensors among the arguments give indices or a shape."""
-    (x,) = op.operands("input")
-    return op.run(), rearranged(op.lineages[id(x)]) if id(x) in op.lineages else Lineage(op.parents)
+@dataclass(frozen=True)
+class Unary:
+    """Linear in its first operand. Other tensors among the arguments give indices, a shape or a dtype."""
+
+    describe: Callable[[Lineage], Lineage]
+
+    def __call__(self, op: Operation) -> Result:
+        source = op.lineages.get(id(op.operands("input")[0]))
+        return op.run(), Lineage(op.parents) if source is None else self.describe(source)
 
 
-def cast(op: Operation) -> Result:
-    (x,) = op.operands("input")
-    return op.run(), elementwise([op.lineages[id(x)]]) if id(x) in op.lineages else Lineage()
+layout, cast, reduction = Unary(rearranged), Unary(converted), Unary(reduced)
 
 
 def copy(op: Operation) -> Result:
@@ -57,12 +69,6 @@ def copy(op: Operation) -> Result:
 
 def selection(op: Operation) -> Result:
     return op.run(), elementwise(op.parents)
-
-
-def reduction(op: Operation) -> Result:
-    lineage = elementwise(op.parents)
-    lineage.copy_of, lineage.nonlinearity = None, Nonlinearity.NONE
-    return op.run(), lineage
 
 
 def linear_in_first(op: Operation) -> Result:
@@ -96,15 +102,16 @@ def overwrite(op: Operation) -> Result:
 
 def slope(op: Operation, nonlinearity: Nonlinearity = Nonlinearity.ACTIVATION) -> Result:
     """`f(x) / x`, the identity rule. It is left to the reverse pass, as the square in a norm never needs it."""
-    if len(op.live) > 1:
-        return unsupported(op, " of two values that are computed from the input")
     op.operands("input")
     op.make_out_of_place()
-    (x,), func, kwargs, name = op.live, op.func, op.kwargs, op.name
-    args, position = [None if each is x else each for each in op.args], [each is x for each in op.args].index(True)
+    x, *others = op.live
+    if others:
+        return unsupported(op, " of two values that are computed from the input")
+    position, func, kwargs, name = [*map(id, op.args)].index(id(x)), op.func, op.kwargs, op.name
+    before, after = op.args[:position], op.args[position + 1 :]
 
     def f(value: Tensor) -> Any:
-        return func(*args[:position], value, *args[position + 1 :], **kwargs)
+        return func(*before, value, *after, **kwargs)
 
     def backward(grad: Tensor, x: Tensor) -> tuple[Tensor]:
         if name == "silu":
@@ -194,8 +201,9 @@ def subtract(op: Operation) -> Result:
 
 def add(op: Operation) -> Result:
     a, b = op.operands("input", "other")
-    if not (op.context.residual_gamma and op.is_live(a) and op.is_live(b) and a.shape == b.shape):
-        return subtract(op)
+    both_live = op.is_live(a) and op.is_live(b)
+    if not (op.context.residual_gamma and both_live and a.shape == b.shape):
+        return op.run(), elementwise(op.parents, shifted=not both_live)
     lineages, sums = [op.lineages[id(a)], op.lineages[id(b)]], op.context.residual_sums
     earlier = [sums.get(a), sums.get(b)]
     for skip in (0, 1):

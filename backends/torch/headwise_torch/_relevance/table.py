@@ -3,6 +3,7 @@
 What torch writes in Python, such as `F.normalize` and `F.multi_head_attention_forward`, is followed into its parts.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headwise_torch._relevance import layers, rules
+from headwise_torch._relevance.lineage import Lineage
 from headwise_torch._relevance.rules import Rule, written_out
 
 _LINEAR_NAMES: dict[Rule, str] = {
@@ -103,11 +105,15 @@ class Entry(NamedTuple):
     inspects: bool = False
     exports: bool = False  # the values go where torch does not see what is done with them
     makes_constant: bool = False
+    differentiates: bool = False
+    describe: Callable[[Lineage], Lineage] | None = None  # the whole rule, where only the first operand matters
 
 
 @cache
 def look_up(func: Callable[..., Any]) -> Entry:
     name = getattr(func, "__name__", repr(func))
+    if func in (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward):
+        return Entry(name, differentiates=True)
     if name in ("__get__", "__set__", "__delete__"):
         descriptor = func.__self__  # type: ignore[attr-defined]
         attribute = getattr(descriptor, "fget", descriptor).__name__
@@ -122,7 +128,9 @@ def look_up(func: Callable[..., Any]) -> Entry:
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     name = name.removesuffix("_") if in_place and name != "__setitem__" else name
     makes_constant = name.endswith("_like") or (name.startswith("new") and name != "new_tensor")
-    return Entry(name, _RULES.get(name, rules.unsupported), in_place, makes_constant=makes_constant)
+    rule = _RULES.get(name, rules.unsupported)
+    describe = rule.describe if isinstance(rule, rules.Unary) and not (in_place or inspect.isfunction(func)) else None
+    return Entry(name, rule, in_place, makes_constant=makes_constant, describe=describe)
 
 
 def is_linear(rule: Rule) -> bool:
