@@ -1,5 +1,6 @@
 """The torch backend."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -21,8 +22,8 @@ from headwise.backend import (
     StepRunner,
     TiledBackend,
 )
-from headwise_torch import _dlpack, _sdpa
-from headwise_torch._modes import STRICT, relevance_mode
+from headwise_torch import _dlpack, _matmul, _sdpa
+from headwise_torch._modes import relevance_mode, strict_on
 from headwise_torch._outside_autograd import is_marked, mark_if_untracked
 from headwise_torch._step import TorchStep
 
@@ -31,6 +32,11 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+}
+_RATIOS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {  # f(x) / x
+    "silu": torch.sigmoid,
+    "gelu": lambda x: (x * -math.sqrt(0.5)).erfc_().mul_(0.5),
+    "gelu_tanh": lambda x: torch.add(x, x.pow(3), alpha=0.044715).mul_(2 * math.sqrt(2 / math.pi)).sigmoid_(),
 }
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _DLPACK_GPUS = (2, 10)  # kDLCUDA, kDLROCM
@@ -51,7 +57,8 @@ class TorchBackend(TiledBackend):
             raise BackendUnavailableError(
                 f"torch {torch.__version__} cannot use {device!r} ({cause}); pytorch.org has the builds for each device"
             ) from error
-        self.device = probe.device
+        self.device, self._zero = probe.device, probe[0]
+        self._kind = self.device.type
         self.name = "torch" if self.device.type == "cpu" else f"torch:{self.device}"
         self.dtypes = ("float32", *(() if self.device.type == "mps" else ("float64",)), "float16", "bfloat16")
         if self.device.type != "cpu":  # few, large launches
@@ -88,13 +95,13 @@ class TorchBackend(TiledBackend):
 
     def guard(self) -> AbstractContextManager[object]:
         """A module's dtype and precision hold whatever torch has been told, autocast included."""
-        kind = self.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        kind = self._kind
+        if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(kind):
             return _without_autocast(kind)
-        return STRICT
+        return strict_on(kind)
 
     def decoding(self, steps: int) -> AbstractContextManager[object]:
-        return STRICT  # so that the switches are set once for a step, not once for each operation
+        return strict_on(self._kind)  # so that the switches are set once for a step, not once for each operation
 
     def replay(self, step: RecordedStep, steps: int) -> StepRunner:
         """A subclass may have kernels of its own, which `TorchStep` would pass by."""
@@ -136,47 +143,58 @@ class TorchBackend(TiledBackend):
     # Kernels
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        if bias is not None:
-            x, bias = x.contiguous(), bias.contiguous()  # else it rounds before adding the bias
         with self.guard():  # a model's head is also run outside any operation
-            return functional.linear(x, weight, bias)
+            return _matmul.linear(x, weight, bias)
 
     def linear_backward(self, grad: Array, weight: Array) -> Array:
-        return grad @ weight.to(grad.dtype)
+        return _matmul.linear_backward(grad, weight)
 
     def linear_weight_backward(self, grad: Array, x: Array) -> Array:
         return grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1])
 
+    # torch promotes a 16-bit operand inside the kernel, so the elementwise kernels make no float32 copy of one.
+
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, center: bool) -> tuple[Array, Array]:
-        wide = self.widen(x)
         if center:
-            wide = wide - wide.mean(-1, keepdim=True)
-        inverse_std = torch.linalg.vecdot(wide, wide)[..., None].div_(x.shape[-1]).add_(eps).rsqrt_()
-        y = (wide * inverse_std).mul_(weight)
-        return (y if bias is None else y.add_(bias)).to(x.dtype), inverse_std
+            operands = (None if each is None else self.widen(each) for each in (weight, bias))
+            y, _, inverse_std = torch.native_layer_norm(self.widen(x), weight.shape, *operands, eps)  # type: ignore[arg-type,call-arg]
+            return y.to(x.dtype), inverse_std
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+        inverse_std = torch.rsub(length.square_(), eps, alpha=-1 / x.shape[-1]).rsqrt_()  # eps + the mean square
+        unit = x * inverse_std
+        if bias is None:
+            return torch.mul(unit, weight, out=unit if unit.dtype == x.dtype else torch.empty_like(x)), inverse_std
+        return unit.mul_(weight).add_(bias).to(x.dtype), inverse_std
+
+    def norm_modified_backward(self, grad: Array, weight: Array, inverse_std: Array, center: bool) -> Array:
+        signal = (grad * inverse_std).mul_(weight)
+        return (signal.sub_(signal.mean(-1, keepdim=True)) if center else signal).to(grad.dtype)
 
     def rope(self, x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-        pairs, wide = cos.shape[-1], self.widen(x)
-        first, second = (
-            (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
-        )
-        out = wide.clone()
-        out[..., first].mul_(cos).addcmul_(wide[..., second], sin, value=-1)
-        out[..., second].mul_(cos).addcmul_(wide[..., first], sin)
-        return out.to(x.dtype)
+        return _rotate(x, cos, sin, interleaved, 1)
+
+    def rope_backward(self, grad: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+        if type(self).rope is not TorchBackend.rope:
+            return super().rope_backward(grad, cos, sin, interleaved)
+        return _rotate(grad, cos, sin, interleaved, -1)
 
     def activation(self, x: Array, kind: str) -> Array:
         return _ACTIVATIONS[kind](x) if kind in _ACTIVATIONS else super().activation(x, kind)
 
+    def activation_backward(self, grad: Array, x: Array, kind: str, modified: bool) -> Array:
+        if not modified or kind not in _RATIOS:
+            return super().activation_backward(grad, x, kind, modified)
+        return (grad * _RATIOS[kind](x)).to(grad.dtype)
+
     def gated_activation(self, gate: Array, up: Array, kind: str) -> Array:
-        return self.activation(self.widen(gate), kind).mul_(up).to(up.dtype)
+        return self.activation(gate, kind).mul_(up).to(up.dtype)
 
     def gated_activation_backward(
         self, grad: Array, gate: Array, up: Array, kind: str, modified: bool
     ) -> tuple[Array, Array]:
-        if kind != "silu" or not modified:
+        if not modified or kind not in _RATIOS:
             return super().gated_activation_backward(grad, gate, up, kind, modified)
-        half = self.widen(gate).sigmoid().mul_(grad).mul_(0.5)
+        half = torch.addcmul(self._zero, _RATIOS[kind](gate), grad, value=0.5)
         return (half * up).to(grad.dtype), half.mul_(gate).to(grad.dtype)
 
     def attention(self, call: AttentionCall, keep: bool) -> tuple[Array, Any]:
@@ -187,12 +205,28 @@ class TorchBackend(TiledBackend):
     def attention_backward(
         self, grad: Array, call: AttentionCall, out: Array, saved: Any, want_bias: bool
     ) -> AttentionSignals:
-        if saved is not None and (grad.dtype == out.dtype or _sdpa.runs_in_float32(call)):
+        if saved is not None and (out.dtype in (grad.dtype, torch.bfloat16) or _sdpa.runs_in_float32(call)):
             return _sdpa.backward(self, grad, call, saved)
         return super().attention_backward(grad, call, out, saved, want_bias)
 
 
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool, sign: int) -> torch.Tensor:
+    """By the angles, or back by them if `sign` is -1."""
+    pairs, axis = cos.shape[-1], -1 if interleaved else -2
+    out = torch.empty_like(x)
+    if 2 * pairs < x.shape[-1]:
+        out[..., 2 * pairs :] = x[..., 2 * pairs :]
+    source, target = (
+        torch.unflatten(each[..., : 2 * pairs], -1, (pairs, 2) if interleaved else (2, pairs)) for each in (x, out)
+    )
+    scaled = torch.mul(source, cos.unsqueeze(axis), out=target if x.dtype == cos.dtype else None)
+    for index, value in ((0, -sign), (1, sign)):
+        own, other = scaled.select(axis, index), source.select(axis, 1 - index)
+        torch.addcmul(own, other, sin, value=value, out=target.select(axis, index))
+    return out
+
+
 @contextmanager
 def _without_autocast(kind: str) -> Iterator[None]:
-    with STRICT, torch.autocast(kind, enabled=False):
+    with strict_on(kind), torch.autocast(kind, enabled=False):
         yield

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 _Undo = list[Callable[[], None]]
 _cuda: Any = torch.backends.cuda
 _MATMUL_BACKENDS: tuple[Any, ...] = (_cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+_FULL_PRECISION = frozenset({"none", "ieee"})
 _REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
 
@@ -20,6 +22,7 @@ class _StrictFlags:
     def __init__(self) -> None:
         self._lock, self._holders = threading.Lock(), 0
         self._undo: _Undo = []
+        self.was_loose = False  # whether the precision of float32 matmuls has ever had to be raised
 
     def __enter__(self) -> None:
         _untraced(self._take)()
@@ -58,7 +61,8 @@ def _accumulate_in_float32(undo: _Undo) -> None:
 def _disable_tf32(undo: _Undo) -> None:
     """No TF32 or bfloat16 in a float32 product. torch has an older switch for it too, and raises if they disagree."""
     before = [products.fp32_precision for products in _MATMUL_BACKENDS]
-    if not {"none", "ieee"}.issuperset(before):
+    if not _FULL_PRECISION.issuperset(before):
+        _STRICT.was_loose = True
         for products, precision in zip(_MATMUL_BACKENDS, before, strict=True):
             undo.append(partial(_restore_precision, products, precision))
             products.fp32_precision = "ieee"
@@ -79,7 +83,16 @@ def _disable_cudnn_attention(undo: _Undo) -> None:
         _cuda.enable_cudnn_sdp(False)
 
 
-STRICT = _StrictFlags()
+_STRICT, _UNCHANGED = _StrictFlags(), nullcontext()
+
+
+def strict_on(device_type: str) -> AbstractContextManager[object]:
+    """Only one switch bears on the CPU, and to set them all costs more than a small operation does."""
+    if device_type == "cpu" and not torch.compiler.is_compiling():
+        is_strict = _MATMUL_BACKENDS[1].fp32_precision in _FULL_PRECISION
+        if is_strict and not _STRICT.was_loose:  # or it may be strict only until another thread leaves
+            return _UNCHANGED
+    return _STRICT
 
 
 class RelevanceMode(TorchFunctionMode):

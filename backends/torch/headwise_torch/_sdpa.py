@@ -5,6 +5,7 @@ take, and torch is asked whether its flash or memory-efficient kernel will run. 
 on every device. A call that needs a mask is cut into bands of queries, so that no mask is ever Lq x Lk.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from torch.nn import functional
 
 from headwise import StateError
 from headwise.backend import AttentionCall, AttentionSignals, TiledBackend
-from headwise_torch._modes import STRICT
+from headwise_torch import _matmul
+from headwise_torch._modes import strict_on
 
 _ALIGNMENT = 16  # bytes: CUDA's kernels load that many at once
 _MAX_BLOCKS = 65_535  # along a CUDA grid's second and third axes, which the kernels give to samples and heads
@@ -36,12 +38,13 @@ class _Band(NamedTuple):
 class _Graph(NamedTuple):
     """One fused autograd node and its three leaves."""
 
+    band: _Band
     out: Tensor
     leaves: tuple[Tensor, ...]
 
 
 class Saved(NamedTuple):
-    graph: _Graph | None  # None if the call ran in bands or widened, and is then run again on the way back
+    graph: _Graph | None  # None if the call ran in several bands or widened, and is then run again on the way back
 
 
 class _NoFusedKernelError(Exception):
@@ -58,16 +61,18 @@ def forward(backend: TiledBackend, call: AttentionCall, keep: bool) -> tuple[Ten
     if runs_in_float32(call):
         found = forward(backend, _widened(call), False)
         return None if found is None else (found[0].to(call.q.dtype), Saved(None))
-    if not _is_finite(call):
+    if _runs_on_cpu(call) and not _is_finite(call):
         return None
     try:
         if (whole := _whole(call)) is not None:
-            graph = _run(call, whole, keep)
-            return graph.out.detach(), Saved(graph)
-        out = call.q.new_zeros((*call.q.shape[:3], call.v.shape[3]))
+            node = _run(call, whole, keep)
+            return node.out.detach(), Saved(node)
+        out, graph = call.q.new_zeros((*call.q.shape[:3], call.v.shape[3])), None
+        keep = keep and call.q.shape[2] <= backend.tile_rows  # the masks of several bands would add up to Lq x Lk
         for band in _bands(backend, call):
-            out[:, :, band.rows] = _zero_masked_rows(_run(call, band, False).out, band)
-        return out, Saved(None)
+            graph = _run(call, band, keep)
+            out[:, :, band.rows] = _zero_masked_rows(graph.out.detach(), band)
+        return out, Saved(graph if keep else None)
     except _NoFusedKernelError:
         return None
 
@@ -77,9 +82,10 @@ def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Sa
         wide, whole = _widened(call), _whole(call)
         signals = backward(backend, grad.float(), wide, Saved(None if whole is None else _run(wide, whole, True)))
         return AttentionSignals(*(x.to(grad.dtype) for x in (signals.q, signals.k, signals.v)))
-    if saved.graph is not None:
-        return AttentionSignals(*_gradients(saved.graph, grad))
-    d_q = torch.zeros_like(call.q)
+    if saved.graph is not None and saved.graph.leaves[1].shape == call.k.shape:
+        found = _gradients(saved.graph, _zero_masked_rows(grad, saved.graph.band))
+        return AttentionSignals(*(x.to(grad.dtype) for x in found))
+    d_q = torch.zeros_like(call.q, dtype=grad.dtype)
     d_k, d_v = (torch.zeros_like(backend.widen(x)) for x in (call.k, call.v))
     for band in _bands(backend, call):
         rows = _zero_masked_rows(grad[:, :, band.rows], band)
@@ -90,8 +96,13 @@ def backward(backend: TiledBackend, grad: Tensor, call: AttentionCall, saved: Sa
 
 
 def runs_in_float32(call: AttentionCall) -> bool:
-    """The CPU's 16-bit kernel rounds the weights, which is too rough for relevance: that divides by the output."""
-    return bool(call.q.device.type == "cpu" and call.q.element_size() < 4)
+    """The CPU's 16-bit kernel is slow without the instructions, and too rough for a rule that divides by the output."""
+    is_fast = call.q.dtype == torch.bfloat16 and _matmul.cpu_has_bfloat16()
+    return call.q.element_size() < 4 and _runs_on_cpu(call) and (call.precise_output or not is_fast)
+
+
+def _runs_on_cpu(call: AttentionCall) -> bool:
+    return bool(call.q.is_cpu)
 
 
 def _widened(call: AttentionCall) -> AttentionCall:
@@ -99,12 +110,8 @@ def _widened(call: AttentionCall) -> AttentionCall:
 
 
 def _is_finite(call: AttentionCall) -> bool:
-    """A mask is added to the scores, so it cannot hide a NaN. The CPU kernel can also turn NaN scores into zeros."""
-    whole = _whole(call) is not None
-    if whole and call.q.device.type != "cpu":
-        return True  # to look would be to wait for the GPU
-    operands = (call.q, call.k) if whole else (call.q, call.k, call.v)
-    return bool(sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) for x in operands).isfinite())  # type: ignore[union-attr]
+    """The CPU kernel can turn NaN scores into zeros. A GPU's shows them, and to look would be to wait for it."""
+    return math.isfinite((call.q.sum() + call.k.sum()).item())
 
 
 def _whole(call: AttentionCall) -> _Band | None:
@@ -137,15 +144,15 @@ def _zero_masked_rows(rows: Tensor, band: _Band) -> Tensor:
 def _run(call: AttentionCall, band: _Band, keep: bool) -> _Graph:
     operands = (call.q[:, :, band.rows], call.k[:, :, band.keys], call.v[:, :, band.keys])
     if not keep:
-        return _Graph(_fused(*operands, band, call.scale), ())
+        return _Graph(band, _fused(*operands, band, call.scale), ())
     with torch.inference_mode(False), torch.enable_grad():
         leaves = tuple((x.clone() if x.is_inference() else x.detach()).requires_grad_() for x in operands)
-        return _Graph(_fused(leaves[0], leaves[1], leaves[2], band, call.scale), leaves)
+        return _Graph(band, _fused(leaves[0], leaves[1], leaves[2], band, call.scale), leaves)
 
 
 def _gradients(graph: _Graph, grad: Tensor) -> tuple[Tensor, ...]:
     with torch.inference_mode(False):
-        return torch.autograd.grad(graph.out, graph.leaves, _packed(grad), retain_graph=True)
+        return torch.autograd.grad(graph.out, graph.leaves, _packed(grad.to(graph.out.dtype)), retain_graph=True)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, band: _Band, scale: float) -> Tensor:
@@ -157,7 +164,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, band: _Band, scale: float) -> Tensor
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))  # some cannot share heads
         if not _has_kernel(q, k, v, band):
             raise _NoFusedKernelError
-    with STRICT:  # which leaves out cuDNN's kernel
+    with strict_on(q.device.type):  # which leaves out cuDNN's kernel
         out = functional.scaled_dot_product_attention(
             q, k, v, band.mask, is_causal=band.causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )

@@ -178,7 +178,9 @@ def test_both_forms_of_the_float32_switch_survive():
     assert torch.get_float32_matmul_precision() == "medium"
 
 
+@pytest.mark.usefixtures("_loose_switches")
 def test_threads_that_overlap_leave_the_switches_as_found():
+    torch.set_float32_matmul_precision("medium")
     backend, before, entered, leave = hw.get_backend("torch"), switches(), threading.Event(), threading.Event()
 
     def hold():
