@@ -19,7 +19,10 @@ _PACKAGES = {
     "lxt": (["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"]),
     "transformer-lens": (["transformer-lens==4.5.0"],),
 }
-_AGAINST_LXT, _AGAINST_LLAMA = ("explain", "first", "memory", "command"), ("decode", "prompt")
+_AGAINST_LXT, _AGAINST_LLAMA = (
+    ("explain", "first", "memory", "command", "torch_counts", "any_torch_model"),
+    ("decode", "prompt"),
+)
 _KERNELS = ("attention", "softcap", "window", "latent", "delta")
 _MODELS = ("generate", "footprint", "t5", "modernbert", "patching", "edges")
 _GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, *_MODELS, "quota", *_KERNELS, "growth", "long", "billion")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from benchmarks.contest import Contender, Result, contest
@@ -114,6 +115,59 @@ def _explain(length: int, goal: float, rounds: int, lxt: str) -> Iterator[Row]:
 def explain(lxt: Callable[[], str]) -> Iterator[Row]:
     yield from _explain(512, 1.5, 9, lxt())
     yield from _explain(2048, 1.8, 3, lxt())
+
+
+def _torch_engines(function: str, length: int, dtype: str, lxt: str) -> dict[str, Contender]:
+    """Our own family on the torch backend, `headwise_torch.relevance` on transformers' model, and LXT."""
+    ours = {name: Contender(f"torch_counts.{function}", (name, length, dtype)) for name in ("native", "relevance")}
+    return ours | {"LXT": Contender(f"torch_counts.{function}", ("lxt", length, dtype), lxt)}
+
+
+def torch_counts(lxt: Callable[[], str]) -> Iterator[Row]:
+    for dtype in ("float32", "bfloat16"):
+        found = {
+            name: contest({"": each}, 0)[""].answer
+            for name, each in _torch_engines("counts", 128, dtype, lxt()).items()
+        }
+        peer = found.pop("LXT")
+        for engine, counts in found.items():
+            for index, name in enumerate(("operations", "bytes written")):
+                figures, ratios = {"torch": f"{counts[index]:,}"}, {"torch": counts[index] / peer[index]}
+                yield Row(
+                    f"128 tokens, {dtype}, {engine}: {name}",
+                    f"LXT: {peer[index]:,}",
+                    figures,
+                    ratios,
+                    {"torch": 1},
+                    True,
+                )
+    few, many = (contest({"": Contender("torch_counts.transfers", (n,))}, 0)[""].answer[0] for n in (3, 30))
+    yield Row(
+        "transfers, 30 layers", f"3 layers: {few}", {"torch": str(many)}, {"torch": many / few}, {"torch": 1}, True
+    )
+
+
+def any_torch_model(lxt: Callable[[], str]) -> Iterator[Row]:
+    """bfloat16 says little on a CPU without its instructions."""
+    for dtype, length in product(("float32", "bfloat16"), (128, 2048)):
+        work, engines = (
+            f"headwise_torch.relevance, {length:,} tokens, {dtype}",
+            _torch_engines("explain", length, dtype, lxt()),
+        )
+        found = contest({"torch": engines["relevance"], "LXT": engines["LXT"]}, 9 if length < 1000 else 3)
+        if dtype == "float32":
+            _check(work, found, found["LXT"])
+        figures, ratios = {"torch": _time(found["torch"])}, {"torch": found["LXT"].median / found["torch"].median}
+        yield Row(work, f"LXT: {_time(found['LXT'])}", figures, ratios, {"torch": 0.9})
+        ours, peer = (_alone(engines[name]).added for name in ("relevance", "LXT"))
+        yield Row(
+            f"{work}: memory added",
+            f"LXT: {_size(peer)}",
+            {"torch": _size(ours)},
+            {"torch": ours / peer},
+            {"torch": 1.1},
+            True,
+        )
 
 
 def first(lxt: Callable[[], str]) -> Iterator[Row]:
