@@ -49,9 +49,12 @@ class Source:
         if os.path.isfile(path):
             raise ModelNotFoundError(f"{self.name} is a file; give the folder that holds config.json and the weights")
         self.is_on_hub = not (self.name and os.path.isdir(path))
-        self.folder = download(self.name, revision, _SMALL_FILES, quiet=True) if self.is_on_hub else path
+        self.folder = (
+            download(self.name, revision, [*_SMALL_FILES, *map(escape, marks)], True) if self.is_on_hub else path
+        )
         try:
-            self._stamps = {name: stamp_of(self.folder / name) for name in os.listdir(self.folder)}
+            names = os.listdir(self.folder) if self.folder.exists() else []  # the hub makes no folder for no files
+            self._stamps = {name: stamp_of(self.folder / name) for name in names}
         except OSError as error:
             raise CheckpointError(f"cannot read {self.folder}: {error.strerror}") from error
         if not any(map(self.file, marks)):

@@ -9,6 +9,7 @@ import numpy as np
 from headwise import ConfigError, Module, to_numpy
 from headwise.ops import Keep, Tape, Value, narrow, reshape
 from headwise.passes import takes
+from headwise_models._stages.autoencoder import SparseAutoencoder
 from headwise_models._stages.catalog import Catalog, Entry
 from headwise_models._stages.edits import Apply
 
@@ -44,6 +45,7 @@ class AppliedModule:
     def of(cls, edit: Apply, module: Module, catalog: Catalog, earlier: int) -> "AppliedModule":
         """`earlier` counts the modules that are applied under the same name before it."""
         place, memory = Place(*catalog.resolve(edit.stage)), None
+        module = module._fitted(catalog) if isinstance(module, SparseAutoencoder) else module
         if (name := getattr(module, "input_stage", None)) is not None:
             who = f"Apply({edit.stage!r}): its module reads {name!r:.80}"
             if not isinstance(name, str) or not takes(module, "memory") or type(module).wire is Module.wire:
