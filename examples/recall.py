@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import headwise as hw
+from headwise_models import from_module
 
 KEYS, VALUES, LENGTH, WIDTH, BATCH = 32, 16, 24, 48, 32
 WINDOW, SHIFT = 12, 6
@@ -33,6 +34,11 @@ LAYERS: dict[str, Callable[..., hw.Module]] = {
     "EGMLA": partial(hw.EGMLA, WIDTH, 32, 2, 2, causal=True),
     "ShiftedWindowAttention": partial(hw.ShiftedWindowAttention, WIDTH, 2, WINDOW, SHIFT),
     "GatedDeltaNet": slowly_forgetting_delta_net,
+}
+METHODS: dict[str, dict[str, Any]] = {
+    "AttnLRP": {},
+    "gradient x input": {"rules": {"*": hw.ops.TrueGradient()}},
+    "CP-LRP": {"attention": "cplrp"},
 }
 
 Floats = NDArray[np.float32]
@@ -88,24 +94,12 @@ def train(model: hw.Module, layer: str, rng: np.random.Generator, steps: int) ->
 
 def evaluate(model: hw.Module, cases: Cases) -> dict[str, float | None]:
     """The accuracy, and how often each method ranks the planted token first when the answer is right."""
-    logits = last_logits(model, cases)
-    right = logits.argmax(axis=1) == cases.answers
-    direction = np.eye(VALUES)[cases.answers] - 1 / VALUES  # the answer's logit minus the mean logit
-
-    def relevance(attention: str) -> Floats:
-        config = hw.LRPConfig(attention=attention, bias_in_denominator=True)
-        return hw.to_numpy(model.propagate_relevance(on_last_token(model, direction * logits), config))
-
-    def ranked_first(attribution: Floats) -> float | None:
-        best = attribution.sum(axis=2)[:, :-1].argmax(axis=1)
-        return float(np.mean(best[right] == cases.planted[right])) if right.any() else None
-
-    return {
-        "accuracy": float(right.mean()),
-        "AttnLRP": ranked_first(relevance("attnlrp")),
-        "gradient x input": ranked_first(cases.x * hw.to_numpy(model.backward(on_last_token(model, direction)))),
-        "CP-LRP": ranked_first(relevance("cplrp")),
-    }
+    right, explainable = last_logits(model, cases).argmax(axis=1) == cases.answers, from_module(model)
+    shares: dict[str, float | None] = {"accuracy": float(right.mean())}
+    for method, options in METHODS.items():
+        best = [e.relevance[:-1].argmax() for e in explainable.explain_batch(list(cases.x[right]), **options)]
+        shares[method] = float(np.mean(best == cases.planted[right])) if best else None
+    return shares
 
 
 def run(layer: str, steps: int, seed: int, device: str | None) -> dict[str, float | None]:

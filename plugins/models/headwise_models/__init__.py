@@ -19,6 +19,7 @@ from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._family import Family
 from headwise_models._generating.detokenizer import NewToken
 from headwise_models._heads.activation import Activation
+from headwise_models._loading.from_module import from_module
 from headwise_models._loading.load import load
 from headwise_models._models.encoders import (
     MaskedLanguageModel,
@@ -36,6 +37,7 @@ from headwise_models._results.citation import Citation
 from headwise_models._results.explanation import Account, Explanation
 from headwise_models._results.image import ImageExplanation
 from headwise_models._results.run import Answer, Generation, HeadWeights, LensLayer, RunResult, Tag
+from headwise_models._stages.autoencoder import SparseAutoencoder
 from headwise_models._stages.edits import Add, Apply, Hide, Set
 from headwise_models._text.tokenizer import Tokenizer
 
@@ -74,6 +76,7 @@ __all__ = [
     "Scores",
     "SentenceEmbedder",
     "Set",
+    "SparseAutoencoder",
     "Tag",
     "Task",
     "TextClassifier",
@@ -82,6 +85,7 @@ __all__ = [
     "UnsupportedModelError",
     "evaluate",
     "explain_dataset",
+    "from_module",
     "load",
     "read_task",
 ]

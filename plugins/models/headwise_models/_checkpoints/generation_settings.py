@@ -139,9 +139,9 @@ class GenerationSettings:
         eos_token_ids: the tokens that end a text.
     """
 
-    def __init__(self, source: Source, config: Mapping[str, Any], vocabulary: int, has_tokenizer: bool) -> None:
-        stored = source.json("generation_config.json")
-        self._origin = f"{'config.json' if stored is None else 'generation_config.json'} of {source.name}"
+    def __init__(self, source: Source | None, config: Mapping[str, Any], vocabulary: int, has_tokenizer: bool) -> None:
+        stored = source.json("generation_config.json") if source else None
+        self._origin = f"{'config.json' if stored is None else 'generation_config.json'} of {source and source.name}"
         self._vocabulary, self._has_tokenizer = vocabulary, has_tokenizer
         values = config if stored is None else stored
         self._values = {key: values[key] for key in (*_ALWAYS, *_SAMPLING, *_REFUSED) if values.get(key) is not None}

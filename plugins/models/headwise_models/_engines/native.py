@@ -59,6 +59,8 @@ class NativeEngine(Engine):
         if (patching := self.plan.patching) is not None:
             pixels = asarray(batch.features["pixel_values"], device=self.backend, dtype=self.dtype)
             return [patching.cut(self.backend, pixels)], {}
+        if (vectors := batch.features.get("inputs_embeds")) is not None:
+            return [asarray(vectors, device=self.backend, dtype=self.dtype)], {}
         ids, mask, decoder_ids = batch.input_ids, batch.attention_mask, batch.decoder_input_ids
         assert ids is not None and mask is not None  # noqa: PT018
         given = without_none(

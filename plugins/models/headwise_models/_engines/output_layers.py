@@ -25,7 +25,7 @@ class OutputLayer:
 
     def direction(self, seed: Seed, hidden: Array, true_gradient: bool) -> Floats:
         """The signal (width,) that a seed puts on the hidden state that it was read from."""
-        return seed.weights
+        return seed.weights - seed.centered / len(seed.weights)
 
 
 class LinearOutput(OutputLayer):

@@ -162,9 +162,19 @@ class LabelHead(LogitHead):
 class TagHead(LabelHead):
     """Each token has labels of its own, and `at` says whose are meant."""
 
-    arguments, required = ("target", "contrast", "at"), ("at",)
+    arguments = ("target", "contrast", "at")
+    required: tuple[str, ...] = ("at",)
 
     def position(self, model_input: ModelInput, at: Any) -> int:
         if at is None:
             raise PromptError("a token classifier labels every word, so say which to explain with at (--at)")
         return token_at(model_input.tokens, at) - len(model_input)
+
+
+class LastTagHead(TagHead):
+    """Without `at`, it reads the last token."""
+
+    required = ()
+
+    def position(self, model_input: ModelInput, at: Any) -> int:
+        return -1 if at is None else super().position(model_input, at)

@@ -11,7 +11,7 @@ from headwise.checks import whole_number
 from headwise_models._arrays import Floats
 from headwise_models._heads.logits import LabelHead, MaskedTokenHead
 from headwise_models._inputs import Batch
-from headwise_models._models.base import HasLens, TextModel, checked_mask
+from headwise_models._models.base import HasLens, Model, TextModel, checked_mask
 from headwise_models._pipeline import Pipeline
 from headwise_models._processors.embedder import EmbedderProcessor
 from headwise_models._processors.text import Prompt
@@ -46,6 +46,10 @@ class HasLabels(HasLens):
 
 class TextClassifier(EncoderModel, HasLabels):
     """What `load` returns for a sequence classifier, a reranker or a reward model. A target is a label."""
+
+
+class VectorClassifier(Model, HasLabels):
+    """What `from_module` returns with no embedding. A prompt is an array (L, width), whose rows `tokens` may name."""
 
 
 class TokenClassifier(EncoderModel, HasLabels):
