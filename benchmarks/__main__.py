@@ -24,7 +24,7 @@ _AGAINST_LXT, _AGAINST_LLAMA = (
     ("decode", "prompt"),
 )
 _KERNELS = ("attention", "softcap", "window", "latent", "delta")
-_MODELS = ("generate", "footprint", "t5", "modernbert", "patching", "edges")
+_MODELS = ("generate", "footprint", "residual", "t5", "modernbert", "patching", "edges")
 _GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, *_MODELS, "quota", *_KERNELS, "growth", "long", "billion")
 
 

@@ -182,6 +182,13 @@ def first(lxt: Callable[[], str]) -> Iterator[Row]:
     yield Row(work, f"LXT: {figures.pop('LXT')}", figures, ratios, {"best": 1.25})
 
 
+def residual() -> Iterator[Row]:
+    found = contest({f"{d} {g}": Contender("models.explain_residual", (d, g)) for d in DEVICES for g in (0, 1)}, 7)
+    figures = {d: f"{_time(found[f'{d} 1'])} to {_time(found[f'{d} 0'])}" for d in DEVICES}
+    ratios = {d: found[f"{d} 1"].median / found[f"{d} 0"].median for d in DEVICES}
+    yield Row("explain 512 tokens with the residual rule", "our own, without it", figures, ratios, _each(1.1), True)
+
+
 def billion() -> Iterator[Row]:
     """One call, on NumPy alone: torch and LXT would each hold 6.8 GB of widened weights before they began."""
     work, name = "explain 2,048 tokens with SmolLM2-1.7B, recompute", models.downloaded("1.7B")

@@ -57,6 +57,13 @@ def explain(device: str, length: int, recompute: bool = False, warm: bool = Fals
     return lambda: model.explain(ids, score="logit", recompute=recompute).relevance
 
 
+def explain_residual(device: str, residual_gamma: float) -> Work:
+    from headwise_models import load
+
+    model, ids = load(MODEL, device=device), _ids(512)
+    return lambda: model.explain(ids, residual_gamma=residual_gamma).relevance
+
+
 def explain_lxt(length: int, warm: bool = False) -> Work:
     from benchmarks.work import lxt_script
 

@@ -19,16 +19,32 @@ class AddOp(Op):
         return a + b
 
     def modified_gradient(self, walk: Walk, grad: Array) -> Signals:
-        """The residual rule: a term counts `1 + gamma` times if it has the sum's sign."""
+        """The residual rule: a term counts `1 + gamma` times if it has the sum's sign.
+
+        Divided through, the weights are `1 + k` and `1 - k`, and the weighted sum's size is `|y| + k (|a| + |b|)`. That
+        needs no comparison and few new arrays, which are what such a short formula spends its time on.
+        """
         if not (gamma := walk.residual_gamma):
             return self.gradient(walk, grad)
         backend, (a, b) = walk.backend, map(walk.backend.widen, self.terms)
-        xp, total, least = backend.xp, a + b, 1 / (1 + gamma)  # divided through, so that no gamma overflows
-        sign = xp.sign(total)
-        weights = [xp.astype(term * sign > 0, total.dtype) * (1 - least) + least for term in (a, b)]
-        weighted = weights[0] * a + weights[1] * b
-        signal = grad * (total / xp.where(weighted == 0, 1.0, weighted))
-        return tuple(backend.sum_to(signal * weight, shape) for weight, shape in zip(weights, self.shapes, strict=True))
+        xp, total, k = backend.xp, a + b, gamma / (2 + gamma)
+        signal, weighted, shift = xp.abs(total), xp.abs(xp.broadcast_to(a, total.shape)), xp.sign(total)
+        weighted += xp.abs(b)
+        weighted *= k
+        weighted += signal
+        weighted += float(xp.finfo(total.dtype).smallest_normal)  # for a = b = 0
+        signal /= weighted
+        signal *= grad
+        shift *= k
+        shift *= signal
+
+        def signal_of(term: Array) -> Array:
+            own = xp.sign(xp.broadcast_to(term, total.shape))
+            own *= shift
+            own += signal
+            return backend.sum_to(own, term.shape)
+
+        return signal_of(a), signal_of(b)
 
     def gradient(self, walk: Walk, grad: Array) -> Signals:
         pairs = zip(self.shapes, walk.wants, strict=True)
