@@ -61,7 +61,9 @@ def test_todays_json_has_all_that_the_first_release_wrote():
     results = {
         "explanation": model.explain([1, 2, 3], target=4, contrast=0, attention_maps=True),
         "answer": model.explain_answer([1, 2, 3], [4, 5]),
-        "evaluation": evaluate(model, [[1, 2, 3, 4], [5, 6, 7, 1], [2, 2, 3, 6]], steps=2),
+        "evaluation": evaluate(
+            model, [[1, 2, 3, 4], [5, 6, 7, 1], [2, 2, 3, 6]], methods=list(released("evaluation")["methods"]), steps=2
+        ),
     }
     for name, result in results.items():
         assert_holds(result.to_dict(), released(name), 1e-4)

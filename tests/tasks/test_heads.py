@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import headwise as hw
 from headwise_models import Add, CheckpointError, Explanation, PromptError, evaluate, load
-from headwise_models._evaluation.methods import rank_tokens
+from headwise_models._evaluation.rollout import rollout
 from support import DEVICES, relative_error, run_command
 from tasks.encoders import FAMILIES, LABELS, WORDS, inputs_for, logits_of, relevance, save_encoder, score_of
 from tiny_models import edit_json
@@ -267,7 +267,6 @@ def test_rollout_starts_from_every_token_that_is_pooled(tmp_path):
     model = load(tmp_path, dtype="float64")
     maps = model.explain(TEXT, attention_maps=True).attention_maps
     flow = np.linalg.multi_dot([(weights.mean(0) + np.eye(11)) / 2 for weights in reversed(maps)]).mean(0)
-    (ranked,) = rank_tokens(model.pipeline, [model.pipeline.request(TEXT)], ["rollout"], "centered")
-    assert relative_error(ranked.relevance["rollout"], flow) < 1e-9
+    assert relative_error(rollout(model.pipeline, model.pipeline.process(TEXT)), flow) < 1e-9
     curve = evaluate(model, [TEXT, QUESTION], methods=["attnlrp"], steps=2).most_first["attnlrp"]
     assert curve[0, 0] == pytest.approx(model.explain(TEXT).score)

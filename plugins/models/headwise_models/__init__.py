@@ -14,7 +14,8 @@ from headwise_models._errors import (
     PromptError,
     UnsupportedModelError,
 )
-from headwise_models._evaluation.deletion import evaluate
+from headwise_models._evaluation.evaluate import evaluate
+from headwise_models._evaluation.prompts import long_prompts
 from headwise_models._evaluation.result import Estimate, Evaluation
 from headwise_models._family import Family
 from headwise_models._generating.detokenizer import NewToken
@@ -87,5 +88,6 @@ __all__ = [
     "explain_dataset",
     "from_module",
     "load",
+    "long_prompts",
     "read_task",
 ]

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 import headwise as hw
 from families.autograd_rules import centered, relevance
 from headwise_models import CheckpointError, evaluate, load
-from headwise_models._evaluation.methods import rank_tokens
+from headwise_models._evaluation.methods import Case, rankers
+from headwise_models._evaluation.samples import sample_of
+from headwise_models._running.forward import scores
 from support import DEVICES, logits_check, relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 
@@ -102,10 +104,12 @@ def test_a_capped_logit_and_a_contrast_are_explained_and_conserved(saved):
 def test_the_evaluation_differentiates_and_scores_through_the_cap(saved):
     peer, model = saved["gemma2"][1], load(saved["gemma2"][0])
     x = peer.model.embed_tokens(torch.tensor([PROMPT])).detach().requires_grad_()
-    (ranked,) = rank_tokens(model.pipeline, [model.pipeline.request(PROMPT)], ["gradient_x_input"], "centered")
-    score_of = centered(ranked.score.target_id)
+    sample = sample_of(model.pipeline, PROMPT)
+    (score,) = scores(model.pipeline, [sample.request])
+    (rank,) = rankers([sample], ["gradient_x_input"], None, None, "zero").values()
+    score_of = centered(score.target_id)
     (gradient,) = torch.autograd.grad(score_of(peer(inputs_embeds=x).logits[0]), x)
-    assert relative_error(ranked.relevance["gradient_x_input"], (x * gradient)[0].sum(-1)) < 1e-4
+    assert relative_error(rank([Case(sample, score, [0])])[0], (x * gradient)[0].sum(-1)) < 1e-4
     curve = evaluate(model, IDS.tolist(), methods=["attnlrp"], deletion="remove", steps=2).most_first["attnlrp"]
     assert curve[0, -1] == pytest.approx(score_of(peer(torch.tensor([PROMPT[-1:]])).logits[0]).item(), abs=1e-4)
 

@@ -197,8 +197,7 @@ def test_datasets_and_the_evaluation_take_it(flan, tmp_path):
     for text, line in zip(texts, (tmp_path / "out.jsonl").read_text().splitlines(), strict=True):
         assert relative_error(np.array(json.loads(line)["relevance"]), model.explain(text).relevance) < 1e-4
     for deletion in ("zero", "remove"):
-        with pytest.warns(UserWarning, match="cross-attention"):
-            curves = evaluate(model, texts, deletion=deletion, steps=2).most_first["attnlrp"]
+        curves = evaluate(model, texts, deletion=deletion, steps=2).most_first["attnlrp"]
         assert curves[0, 0] == pytest.approx(model.explain(texts[0]).score, rel=1e-4)
     last = model.explain(texts[0][-1], target=model.explain(texts[0]).target_id)
     assert curves[0, -1] == pytest.approx(last.score, abs=1e-4)

@@ -1,1 +1,1 @@
-"""Whether explanations are faithful: deletion curves for several methods, with confidence intervals."""
+"""Whether explanations are faithful: deletion curves and known evidence, for several methods, with intervals."""

@@ -8,17 +8,21 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from scipy import stats
 from tokenizers import Tokenizer
 
 import headwise as hw
-from headwise_models import Evaluation, PromptError, evaluate, load
-from headwise_models._evaluation.deletion import built_in_prompts, kept_tokens
-from headwise_models._evaluation.wording import METHODS
+from classifiers.restated import save_classifier
+from headwise_models import PromptError, evaluate, load
+from headwise_models._evaluation.deletion import deleted_parts
+from headwise_models._evaluation.methods import METHODS, Case, rankers
+from headwise_models._evaluation.prompts import short_prompts
+from headwise_models._evaluation.samples import sample_of
+from headwise_models._running.forward import scores
 from support import relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random, save_tiny
 
 PROMPTS = ["the cat sat", "a dog", "hello w!"]
+FOR_TEXT = [name for name in METHODS if name != "center"]
 
 
 @pytest.fixture(scope="module")
@@ -49,21 +53,31 @@ def restated_curves(model, peer, prompt, deletion, steps):
         logits = logits if logits.ndim == 1 else logits[-1]
         return logits[explained.target_id] - logits.mean()
 
+    def without(kept):
+        return score(x * kept[:, None] if deletion == "zero" else x[kept] if kept.any() else x[-1:]).item()
+
+    def gradient_at(scale):
+        return torch.autograd.grad(score(point := x * scale), point)[0]
+
     rolled = identity = torch.eye(len(x))
     for weights in peer(inputs_embeds=x[None], output_attentions=True).attentions:
         rolled = (weights[0].mean(0) + identity) / 2 @ rolled
     relevance = {
         "attnlrp": explained.relevance,
         "cplrp": model.explain(prompt, attention="cplrp").relevance,
-        "gradient_x_input": (torch.autograd.grad(score(x), x)[0] * x).sum(-1),
+        "reslrp": model.explain(prompt, residual_gamma=1).relevance,
+        "mine": model.explain(prompt, attention="cplrp", residual_gamma=3).relevance,
+        "gradient_x_input": (gradient_at(1) * x).sum(-1),
+        "integrated_gradients": (sum(gradient_at((step + 0.5) / 16) for step in range(16)) * x).sum(-1),
+        "occlusion": np.array([-without(row == 0) for row in identity]),
+        "recency": np.arange(len(x)),
         "rollout": rolled[0 if hasattr(model, "labels") else -1],
     }
 
     def curve(order):
         for step in range(steps + 1):
             gone = order[: math.floor(step * len(x) / steps + 0.5)]
-            kept = torch.tensor([place not in gone for place in range(len(x))])
-            yield score(x * kept[:, None] if deletion == "zero" else x[kept] if kept.any() else x[-1:]).item()
+            yield without(torch.tensor([place not in gone for place in range(len(x))]))
 
     orders = {name: sorted(range(len(x)), key=values.tolist().__getitem__) for name, values in relevance.items()}
     return {name: np.array([list(curve(rising[::-1])), list(curve(rising))]) for name, rising in orders.items()}
@@ -74,18 +88,48 @@ def restated_curves(model, peer, prompt, deletion, steps):
 def test_curves_match_a_plain_loop_over_transformers(peers, family, deletion):
     folder, peer = peers[family]
     model = load(folder)
-    found = evaluate(model, PROMPTS, deletion=deletion, steps=4)
-    for row, prompt in enumerate(PROMPTS):
+    variants, prompts = {"mine": {"attention": "cplrp", "residual_gamma": 3}}, ["the cat", "a dog"]
+    found = evaluate(model, prompts, methods=FOR_TEXT, variants=variants, deletion=deletion, steps=4)
+    assert found.methods == ["mine", *FOR_TEXT]
+    for row, prompt in enumerate(prompts):
         for method, expected in restated_curves(model, peer, prompt, deletion, 4).items():
             curves = np.array([found.most_first[method][row], found.least_first[method][row]])
             assert relative_error(curves, expected) < 1e-4, method
 
 
 def test_devices_agree_and_a_method_alone_gives_what_it_does_among_the_rest(peers, model, device):
-    expected = evaluate(model, PROMPTS)
-    for method in METHODS:
-        found = evaluate(load(peers["Llama"][0], device=device), PROMPTS, methods=[method])
+    expected, other = evaluate(model, PROMPTS, methods=FOR_TEXT, steps=3), load(peers["Llama"][0], device=device)
+    for method in FOR_TEXT:
+        found = evaluate(other, PROMPTS, methods=[method], steps=3)
         assert relative_error(found.most_first[method], expected.most_first[method]) < 1e-4
+
+
+def test_integrated_gradients_add_up_to_the_fall_of_the_score(peers, monkeypatch):
+    monkeypatch.setattr("headwise_models._evaluation.methods.INTEGRATION_STEPS", 200)
+    model = load(peers["GPT2"][0], dtype="float64")
+    sample = sample_of(model.pipeline, "the cat")
+    (whole,), (rank,) = (
+        scores(model.pipeline, [sample.request]),
+        rankers([sample], FOR_TEXT[4:5], None, None, "zero").values(),
+    )
+    curve = evaluate(model, ["the cat"] * 2, methods=["random"], steps=2).most_first["random"][0]
+    assert rank([Case(sample, whole, [0])])[0].sum() == pytest.approx(curve[0] - curve[-1], rel=1e-3)
+
+
+def test_deleting_up_to_half_gives_the_first_half_of_the_curves(model):
+    whole, half = evaluate(model, PROMPTS, steps=4), evaluate(model, PROMPTS, steps=2, up_to=0.5)
+    assert half.methods == ["attnlrp", "reslrp", "cplrp", "gradient_x_input", "rollout", "recency", "random"]
+    assert half.fractions.tolist() == [0, 0.25, 0.5]
+    assert "up to 50%" in half.caption
+    for method in half.methods:
+        assert relative_error(half.least_first[method], whole.least_first[method][:, :3]) < 1e-4
+
+
+def test_more_versions_of_a_prompt_than_run_at_once(model, monkeypatch):
+    expected = evaluate(model, PROMPTS, methods=["occlusion", "random"])
+    monkeypatch.setattr("headwise_models._evaluation.deletion._ROWS", 3)
+    found = evaluate(model, PROMPTS, methods=["occlusion", "random"])
+    assert relative_error(found.most_first["occlusion"], expected.most_first["occlusion"]) < 1e-4
 
 
 def test_the_seed_changes_the_random_order_alone(model):
@@ -98,7 +142,7 @@ def test_the_seed_changes_the_random_order_alone(model):
 @given(st.lists(st.tuples(st.integers(-3, 3), st.booleans()), min_size=1, max_size=12), st.integers(2, 15))
 def test_deletion_is_nested_and_follows_the_ranking(tokens, steps):
     relevance, deletable = map(np.array, zip(*tokens, strict=True))
-    for sign, kept in zip((1, -1), kept_tokens(relevance, deletable, steps), strict=True):
+    for sign, kept in zip((1, -1), ~deleted_parts(relevance, deletable, np.arange(steps + 1) / steps), strict=True):
         assert kept[0].all()
         assert (kept[-1] == ~deletable).all()
         assert (kept[1:] <= kept[:-1]).all()
@@ -119,33 +163,18 @@ def test_special_tokens_are_never_deleted(tmp_path):
         evaluate(model, ["#a", "abc"])
 
 
-def test_intervals_match_students_and_differences_are_paired(rng):
-    shared = rng.normal(2, 3, size=300)
-    gaps = {"attnlrp": shared + rng.normal(0.2, 0.3, size=300), "cplrp": shared}
-    result = Evaluation(
-        model="m",
-        score_kind="logit",
-        deletion="zero",
-        seed=0,
-        most_first={method: np.zeros((300, 3)) for method in gaps},
-        least_first={method: np.outer(values, [0, 2, 0]) for method, values in gaps.items()},  # triangles
-    )
-    lead = result.difference("attnlrp", "cplrp")
-    for found, values in ((result.gap("cplrp"), shared), (lead, gaps["attnlrp"] - shared)):
-        expected = stats.ttest_1samp(values, 0).confidence_interval()
-        assert found.mean == pytest.approx(values.mean())
-        assert found[1:] == pytest.approx(expected, abs=0.05 * (expected.high - expected.low))
-    assert lead.low > 0
-    assert result.gap("attnlrp").low < result.gap("cplrp").high
-
-
 def test_rollout_is_left_out_where_layers_have_no_attention_weights(tmp_path):
     recurrent = {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
     save_tiny("Qwen3_5Text", tmp_path, head_dim=8, layer_types=["linear_attention", "full_attention"], **recurrent)
-    with pytest.warns(UserWarning, match="recurrent layers"):
-        assert evaluate(load(tmp_path), PROMPTS, steps=2).methods == ["attnlrp", "cplrp", "gradient_x_input", "random"]
+    assert "rollout" not in evaluate(load(tmp_path), PROMPTS, steps=2).methods
     with pytest.raises(hw.ConfigError, match="recurrent layers"):
         evaluate(load(tmp_path), PROMPTS, methods=["rollout"])
+
+
+def test_rollout_is_refused_before_its_weights_fill_the_memory(model, monkeypatch):
+    monkeypatch.setattr("headwise_models._evaluation.rollout.MAX_ATTENTION_WEIGHTS", 1000)
+    with pytest.raises(hw.ConfigError, match="11 tokens are too many"):
+        evaluate(model, PROMPTS, methods=["rollout"])
 
 
 @pytest.mark.parametrize(
@@ -156,6 +185,20 @@ def test_rollout_is_left_out_where_layers_have_no_attention_weights(tmp_path):
         (PROMPTS, {"methods": ["lime"]}, "'lime'"),
         (PROMPTS, {"methods": "attnlrp"}, "list"),
         (PROMPTS, {"steps": 10**9}, "at most 1000"),
+        (PROMPTS, {"methods": []}, "one or more"),
+        (PROMPTS, {"methods": ["center"]}, "center for an image"),
+        (PROMPTS, {"up_to": 50}, "up_to"),
+        (PROMPTS, {"up_to": float("nan")}, "up_to"),
+        (PROMPTS, {"score": "loss"}, "'loss'"),
+        (PROMPTS, {"variants": {"mine": 1}}, "variants must map"),
+        (PROMPTS, {"variants": {"random": {}}}, "names no method"),
+        (PROMPTS, {"variants": {"mine": {"target": 3}}}, "'target'"),
+        (PROMPTS, {"variants": {"mine": {"gamma": 1}}}, "reads images"),
+        (PROMPTS, {"evidence": ["cat"]}, "one entry for each"),
+        (PROMPTS, {"evidence": ["cat", "cat", None]}, r"prompts\[1\]: the evidence: 'cat' is not in"),
+        (PROMPTS, {"evidence": ["at", None, None]}, "2 times"),
+        (PROMPTS, {"evidence": [(0, 99), None, None]}, "does not lie within"),
+        (PROMPTS, {"evidence": [[], None, None]}, "a text, or a span"),
         (PROMPTS, {"chat": True}, "no chat template"),
         (PROMPTS, {"deletion": "mask"}, "'mask'"),
         (PROMPTS, {"contrasts": ["a"] * 3}, "needs a target"),
@@ -180,20 +223,37 @@ def test_the_command_reports_a_bad_row_and_agrees_with_the_function(peers, model
     assert {(0xD5, 0x5E, 0x00), (0x00, 0x72, 0xB2), (0x00, 0x9E, 0x73)} <= colours
 
 
-def test_the_table_shows_each_gap_and_lead_on_the_built_in_prompts(peers, model):
+def test_the_command_takes_pairs(tmp_path):
+    save_classifier("Bert", tmp_path)
+    (tmp_path / "in.csv").write_text("text,other\nthe film,was good\ngood,\nbad film,the cafe was bad\n")
+    ran = run_command("evaluate", tmp_path, "--input", tmp_path / "in.csv", "--pair-column", "other", "--json")
+    assert "line 3: its pair" in ran.stderr
+    expected = evaluate(load(tmp_path), ["the film", "bad film"], pairs=["was good", "the cafe was bad"])
+    assert json.loads(ran.stdout) == expected.to_dict()
+
+
+def test_the_table_shows_each_gap_and_lead_on_the_short_prompts(peers, model):
     ran = run_command("evaluate", peers["Llama"][0], "--limit", 3, "--method", "cplrp", "--method", "random")
-    expected = evaluate(model, built_in_prompts()[:3], methods=["cplrp", "random"])
+    expected = evaluate(model, short_prompts()[:3], methods=["cplrp", "random"])
     (row,) = (line for line in ran.stdout.splitlines() if line.startswith("random"))
     assert "{:.2f} [{:.2f}, {:.2f}]".format(*expected.gap("random")) in row
     assert row.endswith("{:+.2f} [{:.2f}, {:.2f}]".format(*expected.difference("cplrp", "random")))
-    assert len(set(built_in_prompts())) == 120
+    assert len(set(short_prompts())) == 120
 
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [("--png=gone/a.png", "cannot write"), ("--input=gone.csv", "cannot read"), ("--ids", "needs")],
+    [
+        ("--png=gone/a.png", "cannot write"),
+        ("--input=gone.csv", "cannot read"),
+        ("--ids", "needs --input"),
+        ("--pair-column=b", "needs --input"),
+        ("--lengths 100 200", "needs --long"),
+        ("--long a.jpg", "only one of"),
+        ("a.png --png=a.png", "the same file"),
+    ],
 )
 def test_bad_options_are_refused_before_a_model_is_loaded(option, message):
-    ran = run_command("evaluate", "./no such model", option)
+    ran = run_command("evaluate", "./no such model", *option.split())
     assert ran.exit_code == 2
     assert message in ran.stderr
