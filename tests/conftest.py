@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -18,6 +20,13 @@ def _compiled_kernels():
 @pytest.fixture(autouse=True)
 def _no_default_device(monkeypatch):
     monkeypatch.delenv("HEADWISE_DEVICE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _native_engine_alone(request, monkeypatch):
+    """So that a test of what the native engine refuses does not fall through to another."""
+    if "transformers_engine" not in request.path.parts and request.path.name != "test_docs.py":
+        monkeypatch.setattr(import_module("headwise_models._loading.load"), "collect", lambda *_: ([], []))
 
 
 @pytest.fixture(params=DEVICES)

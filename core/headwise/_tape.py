@@ -48,6 +48,10 @@ class Value:
 class Observer:
     """Sees every named stage, in both directions."""
 
+    def wants(self, stage: Stage) -> bool:
+        """An engine that pays for each stage that it shows may leave out those that no observer wants."""
+        return True
+
     def rule(self, stage: str, role: Role, op: Op) -> Rule | None:
         """What takes the place of the op's own rule. It is asked before the op runs."""
         return None
@@ -245,6 +249,14 @@ class Tape:
     def run_under(self, stage: Stage, module: _Wired, *values: Any, **options: Any) -> Value:
         """For an observer: run a module that is no part of the network. Its stages are named under `stage`."""
         return self._within(_Scope(stage.name, None, stage.layer, True, True), module, *values, **options)
+
+    def show(self, stage: Stage, x: Value) -> Value:
+        """Show the observers, as `stage`, a value that was computed elsewhere."""
+        outer, self._scope = self._scope, _Scope(stage.name, stage.role, stage.layer)
+        try:
+            return self.apply("", MarkOp(), x)
+        finally:
+            self._scope = outer
 
     def block(self, name: str, index: int, module: _Wired, x: Value, **options: Any) -> Value:
         """Run a network's layer `index`. Its result is that layer's output."""

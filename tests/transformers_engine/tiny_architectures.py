@@ -9,6 +9,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY = 96
 FIRST_PLAIN_TOKEN = 32  # special tokens lie below it
+# These add a constant, or a held value, that is no bias. Its share is counted.
+ADDS_CONSTANTS = {
+    "ctrl": "sinusoidal positions",
+    "xglm": "sinusoidal positions",
+    "prophetnet": "an embedding for each of its streams",
+    "gpt_oss": "(up + 1) * gate",
+    "minimax_m3_vl_text": "(up + 1) * gate",
+    "inkling2_text": "a static filter, added to the dynamic one",
+    "inkling2_loop_text": "a static filter, added to the dynamic one",
+    "kolibri1_1": "the rounding error of its keys and values",
+    "gemma3n_text": "a threshold from the deviation, and 1 added to AltUp's coefficients",
+}
 _MAX_PARAMETERS = 20_000_000
 _LAYERS = 4
 

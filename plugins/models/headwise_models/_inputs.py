@@ -31,6 +31,7 @@ class MediaSegment:
         to_map: from the relevance of those features, by name, to a map (rows, cols) of the image or (frames,).
         tokens: the placeholders that stand for it within a prompt, if it is in one.
         seconds: how long a sound is.
+        box: (left, top, right, bottom), as shares of the image as it was given: the part that the map covers.
     """
 
     kind: Literal["image", "audio"]
@@ -38,6 +39,7 @@ class MediaSegment:
     to_map: Callable[[Mapping[str, Floats]], Floats]
     tokens: Tokens = field(default_factory=lambda: Tokens([], []))
     seconds: float | None = None
+    box: tuple[float, float, float, float] = (0.0, 0.0, 1.0, 1.0)
     decoder: bool = False
 
 

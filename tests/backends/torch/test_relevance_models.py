@@ -12,7 +12,7 @@ import headwise as hw
 from headwise_models import load
 from headwise_torch import Recording, relevance
 from support import relative_error
-from transformers_engine.tiny_architectures import ARCHITECTURES, NotBuiltError, tiny_ids, tiny_model
+from transformers_engine.tiny_architectures import ADDS_CONSTANTS, ARCHITECTURES, NotBuiltError, tiny_ids, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -24,18 +24,6 @@ FAMILIES = {
     "qwen3_moe": {"norm_topk_prob": True},
     "deepseek_v3": {},
     "qwen3_5_text": {"linear_num_key_heads": 2},
-}
-# These add a constant, or a held value, that is no bias. Its share is counted.
-ADDS_CONSTANTS = {
-    "ctrl": "sinusoidal positions",
-    "xglm": "sinusoidal positions",
-    "prophetnet": "an embedding for each of its streams",
-    "gpt_oss": "(up + 1) * gate",
-    "minimax_m3_vl_text": "(up + 1) * gate",
-    "inkling2_text": "a static filter, added to the dynamic one",
-    "inkling2_loop_text": "a static filter, added to the dynamic one",
-    "kolibri1_1": "the rounding error of its keys and values",
-    "gemma3n_text": "a threshold from the deviation, and 1 added to AltUp's coefficients",
 }
 REFUSED = {"reformer": "_ReversibleFunction"}
 

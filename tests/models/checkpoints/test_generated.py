@@ -150,7 +150,6 @@ def save_body(family, head, folder, template):
     build(family, head, vocab_size=256, num_labels=1, pad_token_id=93).save_pretrained(folder)
     save_byte_tokenizer(folder)
     edit_json(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", pad_token="~")
-    edit_json(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
     if template:
         (folder / "chat_template.jinja").write_text(TEMPLATE)
     return str(folder)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from headwise.checks import finite_number, whole_number
 from headwise_torch._modes import relevance_mode
 from headwise_torch._relevance.lineage import Lineage, elementwise
 from headwise_torch._relevance.mode import RuleMode
-from headwise_torch._relevance.nodes import widened
+from headwise_torch._relevance.nodes import Backward, attach, widened
 from headwise_torch._relevance.operation import Context
 
 Gamma = float | Mapping[nn.Module, float]
@@ -115,6 +116,25 @@ class Recording:
     def keep(self, key: Hashable, x: Tensor) -> Tensor:
         """Keep `x` and its modified gradients. Go on with the tensor that is returned."""
         return self._watch(key, x, is_input=False)
+
+    def apply(self, function: Callable[..., tuple[Tensor, Backward]], x: Tensor, *others: Tensor) -> Tensor:
+        """A step on `x` that runs outside the rules, and has a way back of its own.
+
+        `function(x, *others)` gets detached tensors. It returns a tensor to go on with, and a function from the
+        modified gradient on that to one on each of its arguments.
+        """
+        liveness, inputs = self._mode.liveness, (x, *others)
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            liveness.follow_stack(sys._getframe())
+            source, flags = liveness.lineage(x), [*map(liveness.is_live, inputs)]
+            with torch.no_grad():
+                output, backward = function(*(each.detach() for each in inputs))
+            if source is None or source.held:
+                return output
+            live = list(compress(inputs, flags))
+            result = attach(output.detach(), live, lambda grad: list(compress(backward(grad), flags)))
+            liveness.tag(result, elementwise([source]))
+            return result
 
     def backward(
         self,

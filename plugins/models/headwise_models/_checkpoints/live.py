@@ -65,6 +65,7 @@ class LiveCheckpoint(Checkpoint):
         if not hasattr(body, "state_dict") or not hasattr(getattr(body, "config", None), "to_json_string"):
             raise ConfigError(
                 f"model must be a hub name, a folder or a transformers model, got a {type(model).__name__}"
+                + "; headwise_torch.relevance explains any torch function" * hasattr(model, "named_modules")
             )
         kind = _library_class(body)
         config = json.loads(body.config.to_json_string()) | {"architectures": [kind.__name__]}

@@ -76,9 +76,6 @@ class Recording(ABC):
     def reverse(self, seeds: Sequence[Seed], kind: Pass, config: LRPConfig) -> InputRelevance:
         """One pass for the sum of the seeds. The call's observers see it."""
 
-    def close(self) -> None:  # noqa: B027 (a tape needs none)
-        """Undo whatever the pass did to the model."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
@@ -103,15 +100,18 @@ class Engine(ABC):
     Attributes:
         name: what `load(engine=)` calls it.
         takes_padding: if not, it is only given rows of one length, and a row with features by itself.
+        takes_batches: if not even that, it is given one row at a time.
         eos_token_ids: the tokens at which generation stops.
+        unknown_layers: the names of any that write to the residual stream, and have no stage of heads or of an MLP.
     """
 
     name: str
     backend: Backend
     dtype: str
     layer_count: int
-    takes_padding = True
+    takes_padding = takes_batches = True
     eos_token_ids: tuple[int, ...] = ()
+    unknown_layers: Sequence[str] = ()
 
     @abstractmethod
     def forward(self, call: Call) -> Array:
@@ -124,6 +124,9 @@ class Engine(ABC):
     @abstractmethod
     def memory_needed(self, model_input: ModelInput, options: ExplainOptions | None, last: int | None) -> int:
         """About how many bytes `record` takes for one row of this size; or, with no options, `forward`."""
+
+    def check_causal(self, prompt: ModelInput) -> None:  # noqa: B027
+        """Refuse a prompt after which an output would see later tokens, since an answer is scored in one pass."""
 
     @abstractmethod
     def generate(self, request: GenerationRequest) -> Iterator[NewToken]:

@@ -105,7 +105,7 @@ class _Decoding:
         if self._editor is None:
             return True
         plan = self._editor.plan
-        if any(each.mixes_tokens for each in plan.modules):
+        if plan.mixes_tokens:
             return False
         edits_keys = any(own[0].entry.stage.role in (Role.KEYS, Role.VALUES) for own in plan.changes.values())
         return not (edits_keys and any(isinstance(module, MLA) for _, module in self._network.named_modules()))

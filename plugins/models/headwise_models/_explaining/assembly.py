@@ -85,9 +85,9 @@ def assembled(
     """The result for the sum of `scores`. `own` are the fields that its class adds."""
     tokens, found = [each.model_input.tokens for each in traced], [each.attribution for each in traced]
     media = [
-        MediaRelevance(segment.kind, segment.to_map(each.attribution.features), segment.seconds, segment.preview)
+        MediaRelevance(segment.kind, found_map, segment.seconds, segment.preview)
         for each in traced
-        for segment in each.model_input.media
+        for segment, found_map in zip(each.model_input.media, each.attribution.media, strict=True)
     ]
     relevance, value = np.concatenate([each.tokens for each in found]), sum(score.value for score in scores)
     parts = {name: sum(getattr(each, name) for each in found) for name in ("positions", "softmax", "edits")}
@@ -168,6 +168,7 @@ def _of_image(result: Explanation, processor: ImageProcessor, traced: Traced) ->
         patch_size=processor.patch_size,
         input_size=(height, width),
         picture=traced.model_input.media[0].preview,
+        box=traced.model_input.media[0].box,
     )
 
 

@@ -10,6 +10,7 @@ from headwise.backend import Backend
 from headwise.ops import Role
 from headwise_models._arrays import Flags, Floats, all_on_host
 from headwise_models._engines.base import InputRelevance
+from headwise_models._inputs import ModelInput
 from headwise_models._stages.editor import Absorbed
 from headwise_models._stages.relevance import RelevanceSums
 
@@ -18,7 +19,7 @@ from headwise_models._stages.relevance import RelevanceSums
 class Attribution:
     """Attributes:
     tokens: (L,), over the tokens of all the input's sources in turn.
-    features: as the engine gives them, without the batch axis.
+    media: the map of each image or sound.
     layers: (layers, L), on each block's output.
     feature_layers: the same for blocks that run over an image or a sound: (its tokens,), or (rows, cols).
     heads: for each layer, (heads,).
@@ -27,7 +28,7 @@ class Attribution:
     """
 
     tokens: Floats
-    features: Mapping[str, Floats]
+    media: Sequence[Floats]
     layers: Floats
     feature_layers: Sequence[Floats]
     heads: Sequence[Floats]
@@ -49,7 +50,7 @@ def _sum(a: Any, b: Any) -> Any:
 
 def attributions(
     backend: Backend,
-    rows: int,
+    model_inputs: Sequence[ModelInput],
     masks: Sequence[Flags | None],
     inputs: InputRelevance,
     sums: RelevanceSums,
@@ -57,7 +58,7 @@ def attributions(
     stages: Sequence[Mapping[str, Floats]],
 ) -> list[Attribution]:
     """One for each row of a batch. All the figures leave the device together."""
-    met = sums.stages[::-1]
+    met, rows = sums.stages[::-1], len(model_inputs)
     groups = {
         "tokens": [(backend, x) for x in inputs.tokens if x is not None],
         "features": [(backend, x) for x in inputs.features.values()],
@@ -95,11 +96,12 @@ def attributions(
         for source in {each.stage.source for each in met if each.stage.role is Role.POSITIONS}:
             early = [x for each, x in zip(absorbed, host["edits"], strict=True) if each.before_positions == source]
             positions -= total([*([by_source[source]] if source in by_source else host["features"]), *early], row)
+        features = {
+            name: x[row] if len(x) == rows else x for name, x in zip(inputs.features, host["features"], strict=True)
+        }
         return Attribution(
             tokens=np.concatenate([np.zeros(0, dtype), *(x[row, real[source]] for source, x in by_source.items())]),
-            features={
-                name: x[row] if len(x) == rows else x for name, x in zip(inputs.features, host["features"], strict=True)
-            },
+            media=[segment.to_map(features) for segment in model_inputs[row].media],
             layers=np.concatenate(
                 [np.zeros((depth, 0), dtype), *(x[:, real[source]] for source, x in layers.items())], 1
             ),

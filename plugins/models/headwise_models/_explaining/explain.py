@@ -24,7 +24,7 @@ from headwise_models._results.circuit import Scores
 from headwise_models._results.explanation import Explanation
 from headwise_models._running.forward import best_window, checked_reads, inputs_of, positions_needed
 from headwise_models._running.generation import answer_requests
-from headwise_models._running.memory import pieces
+from headwise_models._running.memory import alike, pieces
 from headwise_models._text.tokenizer import Tokens
 
 _UNIT = "passes through a layer"
@@ -46,7 +46,8 @@ def explain(pipeline: Pipeline, requests: Sequence[ScoreRequest], options: Expla
         for piece in pieces(pipeline.engine, [each.inputs for each in own], options, positions_needed(own), plan=plan)
     ]
     found: dict[ScoreRequest, Explanation] = {}
-    with progress("explaining", 2 * len(work) * pipeline.engine.layer_count, unit=_UNIT) as step:
+    calls = sum(len(alike(pipeline.engine, inputs_of(own))) for own, _ in work)
+    with progress("explaining", 2 * calls * pipeline.engine.layer_count, unit=_UNIT) as step:
         for own, chosen in work:
             edits = plan and plan.select([rows[each] for each in inputs_of(own)])
             with RecordedPass(pipeline, own, chosen, edits, read=read, total_rows=len(inputs), step=step) as recorded:
@@ -57,7 +58,6 @@ def explain(pipeline: Pipeline, requests: Sequence[ScoreRequest], options: Expla
                         for x in score.request.inputs
                     ]
                     found[score.request] = explanation(pipeline, options, score, traced)
-            del recorded  # before the next piece is run
     return [found[request] for request in requests]
 
 
@@ -114,6 +114,8 @@ def explain_answer(
 
 def logit_attribution(pipeline: Pipeline, request: ScoreRequest, options: ExplainOptions) -> Scores:
     """A reverse pass that stops at every writer, so that it follows the residual stream alone."""
+    if unknown := pipeline.engine.unknown_layers:
+        raise ConfigError(f"logit_attribution needs all that writes to the residual stream, and misses {unknown[0]}")
     (model_input,), options = request.inputs, replace(options, attention="cplrp")  # an output gate is then a constant
     check_explainable(plan := pipeline.plan(options.edit, [model_input]))
     catalog = pipeline.catalog(model_input)

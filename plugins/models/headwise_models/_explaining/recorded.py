@@ -1,7 +1,6 @@
 """One forward pass over some inputs, from which any number of scores can be explained."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
@@ -35,8 +34,8 @@ def check_explainable(plan: EditPlan | None) -> None:
             )
 
 
-class RecordedPass(ExitStack):
-    """Use it in a `with` block. The requests must read one stage, or all read the model's outputs.
+class RecordedPass:
+    """The end of a `with` block frees its activations. The requests must all read one stage, or the model's outputs.
 
     Args:
         plan: with a row for each of the requests' inputs.
@@ -60,41 +59,40 @@ class RecordedPass(ExitStack):
         total_rows: int | None = None,
         step: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__()
         self._options, engine, inputs, stage = options, pipeline.engine, inputs_of(requests), requests[0].head.stage
         catalog = pipeline.catalog(inputs[0], options.edit) if read or stage else None
         until = catalog.entries[stage].stage if catalog and stage else None
         needs_all = read or stage or options.attention_maps or (plan and plan.applies)
         self._groups: list[_Group] = []
         self.token_axes = {name: catalog.resolve(name)[0].token_axes for name in read} if catalog else {}
-        with ExitStack() as on_error:
-            for rows in alike(engine, inputs):
-                group = _Group(pipeline, [inputs[row] for row in rows], plan and plan.select(rows), step)
-                if read and catalog:
-                    group.reader = ActivationReader(catalog, read, len(rows), group.batch.masks, stops)
-                if options.attention_maps:
-                    group.maps = AttentionMaps(engine.layer_count, total_rows or len(inputs), group.lengths())
-                # The sums are of a stage as it was before its edit, and a read is of what the edit made.
-                own = [
-                    *observers,
-                    group.maps,
-                    group.sums,
-                    group.editor,
-                    group.reader,
-                    until and StopAt(until, len(rows)),
-                ]
-                last = None if needs_all else positions_needed(requests)
-                call = Call(batch=group.batch, observers=[*filter(None, own)], last=last, until=until, step=step)
-                call = replace(call, linked_layers=plan.linked_layers) if plan else call
-                group.recording = engine.record(call, options, true_gradient)
-                on_error.callback(group.recording.close)
-                if group.reader:
-                    group.reader.check_reached(options.read)
-                self._groups.append(group)
-            self.push(on_error.pop_all())
+        for rows in alike(engine, inputs):
+            group = _Group(pipeline, [inputs[row] for row in rows], plan and plan.select(rows), step)
+            if read and catalog:
+                group.reader = ActivationReader(catalog, read, len(rows), group.batch.masks, stops)
+            if options.attention_maps:
+                group.maps = AttentionMaps(engine.layer_count, total_rows or len(inputs), group.lengths())
+            # The sums are of a stage as it was before its edit, and a read is of what the edit made.
+            own = [
+                *observers,
+                group.maps,
+                group.sums,
+                group.editor,
+                group.reader,
+                until and StopAt(until, len(rows)),
+            ]
+            last = None if needs_all else positions_needed(requests)
+            call = Call(batch=group.batch, observers=[*filter(None, own)], last=last, until=until, step=step)
+            call = replace(call, linked_layers=plan.linked_layers) if plan else call
+            group.recording = engine.record(call, options, true_gradient)
+            if group.reader:
+                group.reader.check_reached(options.read)
+            self._groups.append(group)
 
     def __enter__(self) -> Self:
         return self
+
+    def __exit__(self, *_: object) -> None:
+        self._groups.clear()
 
     def scores(self, requests: Sequence[ScoreRequest]) -> list[Score]:
         outputs: dict[tuple[ModelInput, int], Floats] = {}
@@ -171,4 +169,4 @@ class _Group:
             left_over.clear()
         inputs = self.recording.reverse(seeds, kind, config)
         stages = self.reader.pop_relevance() if self.reader else []
-        return attributions(self._backend, len(self.rows), self.batch.masks, inputs, self.sums, absorbed, stages)
+        return attributions(self._backend, list(self.rows), self.batch.masks, inputs, self.sums, absorbed, stages)

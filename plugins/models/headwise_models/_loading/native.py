@@ -39,6 +39,8 @@ from headwise_models._vision.preprocessor import Preprocessor
 def load_native(request: LoadRequest) -> Pipeline:
     if request.options:
         raise UnsupportedModelError(f"the native engine takes no {next(iter(request.options))}")
+    if is_name(request.model) and str(request.model).lower().endswith(".gguf"):
+        raise UnsupportedModelError(f"the native engine reads safetensors, and {request.model} is a GGUF file")
     model, backend = request.model, get_backend(request.device)
     dtype = float_dtype(request.dtype or "float32", backend)
     checkpoint = open_checkpoint(model, request.revision, request.base, request.tokenizer)

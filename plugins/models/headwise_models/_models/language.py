@@ -59,7 +59,8 @@ class LanguageModel(TextModel, HasLens):
         turns one off. `seed` and `stop_at_eos` are options too. In `edit`, indices refer to the prompt, and
         `tokens=None` covers new tokens too.
         """
-        model_input = self.pipeline.process(prompt, **{name: options.pop(name, None) for name in _OF_THE_PROMPT})
+        names = {*_OF_THE_PROMPT, *self.pipeline.processor.arguments}
+        model_input = self.pipeline.process(prompt, **{name: options.pop(name, None) for name in names})
         settings = {k: v for k, v in options.items() if v is not None or k not in ("temperature", "top_k", "top_p")}
         return generation.stream(self.pipeline, model_input, max_new_tokens, settings, edit)
 

@@ -46,6 +46,6 @@ class PatchProcessor(ImageProcessor):
         self._preprocessor = preprocessor
 
     def process(self, image: Any) -> ModelInput:
-        pixels, preview = self._preprocessor(image)
-        segment = MediaSegment(kind="image", preview=preview, to_map=itemgetter("pixel_values"))
+        pixels, preview, box = self._preprocessor(image)
+        segment = MediaSegment(kind="image", preview=preview, box=box, to_map=itemgetter("pixel_values"))
         return ModelInput((segment,), {"pixel_values": pixels[None]})

@@ -32,7 +32,9 @@ class TokenTypes:
             separator = pair.ids[-1]
         elif (named := tokenizer.special_token_id("sep_token")) is not None:
             separator = named
-        inputs = tokenizer.config.get("model_input_names")
+        # transformers' generic tokenizer gives types only if its config asks for them.
+        is_generic = tokenizer.config.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
+        inputs = tokenizer.config.get("model_input_names", () if is_generic else None)
         has_types = inputs is None or "token_type_ids" in inputs
         return cls(count, separator, min(max(pair.type_ids, default=1), count - 1) if has_types else 0)
 

@@ -24,17 +24,24 @@ class ImageExplanation(Explanation):
         account: its `tokens` is what reached the patches.
         picture: the part of the image that the model saw, in its own proportions, (height, width, 3). JSON leaves it
             out, so a white one then takes its place.
+        box: where that part lies, (left, top, right, bottom), as shares of the image as it was given.
     """
 
     patch_size: tuple[int, int]
     input_size: tuple[int, int]
+    box: tuple[float, float, float, float] = (0.0, 0.0, 1.0, 1.0)
     picture: NDArray[np.uint8] = field(default_factory=lambda: np.zeros((0, 0, 3), np.uint8), metadata=NOT_STORED)
 
     _own_key: ClassVar[str] = "patch_size"
 
     @property
     def image_relevance(self) -> Floats:
-        return self.relevance
+        """`relevance`, with zeros for what a crop left out, to the nearest patch."""
+        (left, top, right, bottom), (rows, cols) = self.box, self.relevance.shape
+        sides = ((rows / (bottom - top), top, bottom), (cols / (right - left), left, right))
+        return np.pad(
+            self.relevance, [(max(round(n * low), 0), max(round(n * (1 - high)), 0)) for n, low, high in sides]
+        )
 
     def _validated(self) -> Self:
         return replace(super()._validated(), picture=np.broadcast_to(np.uint8(255), (*self.input_size, 3)))

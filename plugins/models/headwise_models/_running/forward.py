@@ -108,7 +108,8 @@ def logits(pipeline: Pipeline, batch: Batch, edit: Edits, model_input: ModelInpu
     """The outputs for a caller's own arrays, on the device. Pads may lie anywhere."""
     engine, edits, masks = pipeline.engine, as_edit_list(edit), batch.masks
     plan = EditPlan(edits, pipeline.catalog(model_input, edits), batch.size, masks) if edits else None
-    if engine.takes_padding or all(mask is None or mask.all() for mask in masks):
+    is_plain = all(mask is None or mask.all() for mask in masks)
+    if engine.takes_padding or (is_plain and (batch.size == 1 or batch.features or engine.takes_batches)):
         with progress("running", engine.layer_count, unit="layers") as step:
             return engine.forward(Call(batch=batch, observers=[Editor(plan)] if plan else [], step=step))
     calls = (Call(batch=batch.row(i), observers=[Editor(plan.select([i]))] if plan else []) for i in range(batch.size))

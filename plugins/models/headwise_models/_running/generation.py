@@ -78,6 +78,8 @@ def answer_tokens(
 
 def answer_requests(pipeline: Pipeline, prompt: ModelInput, answer: Tokens) -> list[ScoreRequest]:
     """One for each of its tokens, all on one input: the prompt, and the answer without its last token."""
+    if len(answer.ids) > 1:
+        pipeline.engine.check_causal(prompt)
     whole, places = prompt.followed_by(answer.first(-1)), enumerate(answer.ids, -len(answer.ids))
     return [ScoreRequest(pipeline.head, (whole,), range(at, at + 1), (token,)) for at, token in places]
 

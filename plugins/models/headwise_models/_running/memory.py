@@ -65,7 +65,8 @@ def alike(engine: Engine, inputs: Sequence[ModelInput]) -> list[list[int]]:
         if engine.takes_padding:
             groups[tuple(tuple(array.shape) for array in each.features.values())].append(index)
         else:
-            groups[index if each.features else (len(each.input_ids), len(each))].append(index)
+            is_alone = each.features or len(inputs) == 1 or not engine.takes_batches
+            groups[index if is_alone else (len(each.input_ids), len(each))].append(index)
     return list(groups.values())
 
 

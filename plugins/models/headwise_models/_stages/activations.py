@@ -42,6 +42,9 @@ class ActivationReader(Observer):
             return output
         return tap(tape, output, partial(self._keep_relevance, stage), stops=self._stops)
 
+    def wants(self, stage: Stage) -> bool:
+        return stage.name in self._stages
+
     def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:
         if stage.role is Role.HEADS and isinstance(op, AttentionOp) and weights_name(stage) in self._stages:
             self._relevance[weights_name(stage)] = _on_host(walk.backend, _on_weights(walk, op, signals[0]))
@@ -122,6 +125,9 @@ class StageReachedError(Exception):
 class StopAt(Observer):
     def __init__(self, stage: Stage, rows: int) -> None:
         self._name, self._rows = stage.name, rows
+
+    def wants(self, stage: Stage) -> bool:
+        return stage.name == self._name
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
         if stage.name != self._name:

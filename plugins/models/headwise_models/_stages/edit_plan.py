@@ -83,6 +83,11 @@ class EditPlan:
         return sum(prod(entry.shape[2:]) for entry in self.catalog.having(Role.APPLIED))
 
     @property
+    def mixes_tokens(self) -> bool:
+        """Whether an applied module needs every token at each step of a generation, so that no cache can serve."""
+        return any(each.mixes_tokens for each in self.modules)
+
+    @property
     def names_tokens(self) -> bool:
         return any(vars(edit).get(name) is not None for edit in self.edits for name in ("tokens", "keys", "queries"))
 

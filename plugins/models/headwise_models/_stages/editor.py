@@ -42,6 +42,9 @@ class Editor(Observer):
         self.inputs: dict[str, Value | None] = {m.memory.entry.stage.name: None for m in plan.modules if m.memory}
         self.absorbed, self._on_device = list[Absorbed](), dict[tuple[int, Backend, str | None], Any]()
 
+    def wants(self, stage: Stage) -> bool:
+        return stage.role is Role.EMBEDDING or stage.name in self.plan.changes or stage.name in self.inputs
+
     def before(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
         # By its layer's name: against a cache, latent attention runs in a stage of another.
         if isinstance(op, AttentionOp) and (hidden := self.plan.hidden.get(stage.name.rpartition(".")[0])):

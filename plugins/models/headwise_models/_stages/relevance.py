@@ -42,6 +42,9 @@ class RelevanceSums(Observer):
             self._outputs.setdefault(op, output.data)
         return output
 
+    def wants(self, stage: Stage) -> bool:
+        return stage.role in _READ
+
     def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:
         if op not in self._outputs or signals[0] is None:
             return

@@ -65,8 +65,10 @@ class Preprocessor:
         self._mean = [finite_number("image_mean", x) for x in self._each(config, "image_mean")] if normalise else 0.0
         self._std = [positive_number("image_std", x) for x in self._each(config, "image_std")] if normalise else 1.0
 
-    def __call__(self, image: Image) -> tuple[NDArray[np.float64], NDArray[np.uint8]]:
-        """The pixels (channels, height, width), and a preview of the part that they show, in its own proportions."""
+    def __call__(
+        self, image: Image
+    ) -> tuple[NDArray[np.float64], NDArray[np.uint8], tuple[float, float, float, float]]:
+        """The pixels (channels, height, width), a preview of the part that they show, and its box as shares."""
         width, height = image.size
         rows, cols = self._size or (height, width)
         if self._shortest is not None:
@@ -88,7 +90,7 @@ class Preprocessor:
         else:
             region = (left * width / cols, top * height / rows, box[2] * width / cols, box[3] * height / rows)
             preview = image.resize(size, box=region, reducing_gap=2.0)
-        return pixels.transpose(2, 0, 1), np.asarray(preview)
+        return pixels.transpose(2, 0, 1), np.asarray(preview), (left / cols, top / rows, box[2] / cols, box[3] / rows)
 
     def _each(self, config: Config, key: str) -> list[object]:
         value = config.get(key, 0.5)

@@ -1,0 +1,18 @@
+"""The entry point. It imports neither torch nor transformers."""
+
+from typing import Any
+
+from headwise.plugins import hookimpl
+
+
+def _load(request: Any) -> Any:
+    from headwise_transformers._pipelines import load_pipeline
+
+    return load_pipeline(request)
+
+
+@hookimpl
+def headwise_model_engines() -> list[Any]:
+    from headwise_models.engine import EngineInfo
+
+    return [EngineInfo(name="transformers", load=_load)]
