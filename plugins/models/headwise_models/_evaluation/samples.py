@@ -141,7 +141,7 @@ class ImageSample(Sample):
         return ChangedInputs([self._times(scale) for scale in scales.tolist()])
 
     def relevance(self, attribution: Attribution, scale: float = 1.0) -> Floats:
-        return self._by_region(self.input.media[0].to_map(attribution.features)) / scale
+        return self._by_region(attribution.media[0]) / scale
 
     def by_part(self, values: Floats) -> Floats:
         """Class tokens come first, and are left out."""
