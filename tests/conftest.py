@@ -37,3 +37,12 @@ def device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def hostile():
+    """Markup, a template, mathematics, terminal codes, and a mark that reverses a line."""
+    return (
+        "</script></style></title><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>\"&amp; <!-- "
+        "{{ 7*7 }} $\\nonsense{$ [red]\x1b]0;title\x07\x1b[2J\u202eabc"
+    )

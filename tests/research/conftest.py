@@ -1,11 +1,9 @@
 import json
-import shutil
 
 import pytest
 import transformers
 
 from headwise_models import load
-from research.browser import Browser
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random, save_tiny
 
 _TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[assistant] "
@@ -48,42 +46,3 @@ def checkpoint(request):
 @pytest.fixture(scope="session")
 def model(llama):
     return load(llama, device="numpy")
-
-
-@pytest.fixture
-def hostile():
-    """Markup, a template, mathematics, terminal codes, and a mark that reverses a line."""
-    return (
-        "</script></style></title><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>\"&amp; <!-- "
-        "{{ 7*7 }} $\\nonsense{$ [red]\x1b]0;title\x07\x1b[2J\u202eabc"
-    )
-
-
-@pytest.fixture(scope="session")
-def browser(tmp_path_factory):
-    if (program := shutil.which("chromium")) is None:
-        pytest.skip("chromium is not on PATH, so the page is NOT tested in a browser")
-    browser = Browser(program, tmp_path_factory.mktemp("profile"))
-    yield browser
-    browser.close()
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens an explanation's page, or any HTML. After the test, it must have raised no error and fetched nothing."""
-    path = tmp_path / "page.html"
-
-    def open_page(content):
-        if isinstance(content, str):
-            path.write_text(f"<meta charset='utf-8'>{content}", encoding="utf-8")
-        else:
-            content.save_html(path)
-        browser.open(path)
-        return browser
-
-    yield open_page
-    browser.resize(1100, 900)
-    browser.theme("light")
-    browser.value("new Promise(requestAnimationFrame)")
-    assert browser.reported("Runtime.exceptionThrown") == browser.reported("Log.entryAdded") == []
-    assert {sent["request"]["url"] for sent in browser.reported("Network.requestWillBeSent")} <= {path.as_uri()}

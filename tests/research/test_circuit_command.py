@@ -101,20 +101,3 @@ def test_a_task_of_many_batches_is_their_mean_and_takes_no_more_memory(model):
         tracemalloc.stop()
         assert dict(found) == pytest.approx(dict(expected), abs=1e-6)
     assert peaks[1] < 1.2 * peaks[0]
-
-
-def test_the_page_tells_sides_apart_and_a_head_shows_where_it_looks(model, show, hostile):
-    prompt = hostile[:60]
-    circuit = model.circuit(Task([prompt], ["x" + prompt[1:]], ["q"]), of="edges", top=120, sizes=[10])
-    page = show(circuit)
-    sides = [name.partition("<")[2][:1] for name in page.each(".hw-link", "dataset.name")]
-    strokes = page.each(".hw-link", "getAttribute('stroke')")
-    assert len(set(zip(sides, strokes, strict=True))) == len(set(strokes)) == 4
-    assert (page.each(".hw-looking .hw-text"), page.value("window.hacked")) == ([prompt], None)
-    head = next(name for name in circuit.attention if name.startswith("a1."))
-    page.click(f".hw-box[data-name='{head}']")
-    stage = "layers.1.attention.weights"
-    weights = model.run(prompt, read=stage)[stage][0, int(head.partition("h")[2]), -1]
-    assert page.each(".hw-looking h3")[0].endswith(f"({weights.max():.0%})")
-    page.press("Escape")
-    assert page.each(".hw-looking h3") == ["Where a head looks"]

@@ -108,10 +108,15 @@ def test_classifiers(explain, paths, tmp_path):
     assert json.loads(explain("BERT ab --target COLD --json").stdout) == expected.to_dict()
     seen = load(paths["VIT"], device="numpy").explain(paths["PHOTO"], target=0, gamma=0.5)
     assert json.loads(explain("VIT --image PHOTO --target cold --gamma 0.5 --json").stdout) == seen.to_dict()
-    printed = explain("VIT --image PHOTO --target cold --gamma 0.5 --heads --account --png a.png").stdout
+    printed = explain(
+        "VIT --image PHOTO --target cold --gamma 0.5 --heads --account --layers --png a.png --html a.html"
+    ).stdout
     row, column, _ = table(printed, "row +column")[0]
     assert abs(seen.relevance[int(row), int(column)]) == np.abs(seen.relevance).max()
     assert len(table(printed, "layer +head")) == 6
+    totals = [float(row[1]) for row in table(printed, "layer +relevance")]
+    assert totals == pytest.approx(seen.layer_relevance.sum(axis=(1, 2)), abs=1e-4)
+    assert "data:image/jpeg" in (tmp_path / "a.html").read_text(encoding="utf-8")
     assert Image.open(tmp_path / "a.png").format == "PNG"
     for columns, cells in (("80", 16), ("5", 4)):
         coloured = explain("VIT --image PHOTO", env=_COLOUR | {"COLUMNS": columns}).stdout
@@ -148,7 +153,6 @@ def test_a_dataset_takes_the_options_of_one_prompt(explain, options):
         ("./absent --ids 1 --answer b", "--ids takes whole numbers"),
         ("./absent a --gamma 1", "--gamma needs --image"),
         ("./absent a --image PHOTO", "TEXT does not go with --image"),
-        ("./absent --image PHOTO --html a", "--png draws the picture"),
         ("./absent a --input ROWS", "TEXT is for one prompt"),
         ("./absent --input ROWS --html a", "--html is for one prompt"),
         ("LM --image PHOTO", "reads text"),

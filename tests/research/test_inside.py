@@ -122,7 +122,7 @@ def test_layers_may_be_recurrent_and_differ_in_heads(hybrid, tmp_path):
     assert abs(e.account.biases) < 1e-9  # it has none, so the other parts must leave nothing over
     files = ("--html", tmp_path / "a.html", "--png", tmp_path / "a.png")
     assert run_command("explain", hybrid, "abc", "--attention-maps", *files).stdout.count("(recurrent)") == 4
-    assert (tmp_path / "a.html").read_text(encoding="utf-8").count("<td data-layer") == 10
+    assert (tmp_path / "a.html").read_text(encoding="utf-8").count("<td data-row") == 10
 
 
 def test_attention_maps_past_their_limits_are_refused(model):

@@ -1,7 +1,6 @@
 import pytest
 
 from headwise_models import load
-from research.conftest import browser, hostile, show  # noqa: F401
 from tiny_models import save_tiny
 
 

@@ -1,5 +1,6 @@
 """`headwise cite`."""
 
+import os
 from typing import Any
 
 import click
@@ -10,19 +11,22 @@ from headwise_models._cli.options import (
     check_outputs,
     load_model,
     model_options,
+    read_prompt,
     refuse,
     setting_option,
     template_option,
 )
 from headwise_models._datasets.lines import MOST_CHARACTERS, TOO_LONG, open_lines
 from headwise_models._models.language import LanguageModel
+from headwise_models._report import citation as words
+from headwise_models._report.wording import unfenced
 from headwise_models._results.citation import Citation
 
 
 @click.command("cite")
 @model_options
 @click.argument("question")
-@click.argument("files", metavar="PASSAGE_FILE...", nargs=-1, required=True)
+@click.argument("files", metavar="[PASSAGE_FILE]...", nargs=-1)
 @click.option("--answer", help="The answer to cite for.  [default: the model's own]")
 @click.option("--check", is_flag=True, help="Leave out each leading source, and report how far the answer falls.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=64, show_default=True, help="Of the model's answer.")
@@ -35,22 +39,31 @@ from headwise_models._results.citation import Citation
 def cite_command(
     model: str, question: str, files: tuple[str, ...], device: str | None, dtype: str, as_json: bool, **options: Any
 ) -> None:
-    """Show which passages MODEL's answer to QUESTION used. Each file is one passage of plain text."""
+    """Show which passages MODEL's answer to QUESTION used. Each file is one passage of plain text.
+
+    With "" as QUESTION, the passages are the whole prompt, as for a summary. With no files, QUESTION is the whole
+    prompt, and its paragraphs are the passages; - reads it from standard input.
+    """
     html, encoding = options.pop("html"), options.pop("encoding")
     if options["answer"] is not None:
         refuse("does not go with --answer, which gives the answer itself", "max_new_tokens", "settings")
+    if os.path.isfile(question):
+        raise ConfigError(f'QUESTION is the name of a file, {question}; put a question before it, or "" for none')
+    if not files:
+        refuse("is for passage files, and there are none", "encoding")
+        question = str(read_prompt(question, ids=False))
     check_outputs({"--html": html}, {f"the passage {path}": path for path in files})
-    passages = [_read(path, encoding) for path in files]
+    passages = [_read(path, encoding) for path in files] or None
     loaded = load_model(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise ConfigError(f"{loaded.name} writes no answers; cite needs a language model or an encoder-decoder")
     citation = loaded.cite(question, passages, **options)
     if html is not None:
-        citation.save_html(html, names=files)
+        citation.save_html(html, names=files or None)
     if as_json:
         print_json(citation.to_dict())
     else:
-        _print(citation, files)
+        _print(citation, words.passage_names(citation, files or None))
 
 
 def _read(path: str, encoding: str) -> str:
@@ -65,18 +78,26 @@ def _read(path: str, encoding: str) -> str:
     return text.strip()
 
 
-def _print(citation: Citation, names: tuple[str, ...]) -> None:
-    drops = citation.drops or {}
+def _print(citation: Citation, names: list[str]) -> None:
+    width = 2 if citation.drops is None else 4
 
-    def figures(relevance: float, drop: float | None) -> list[str]:
-        return [f"{relevance:+.2f}", "" if drop is None else f"{drop:+.2f}"][: 1 + bool(drops)]
+    def figures(passage: int, relevance: float, log_probability: float | None, drop: float | None) -> list[str]:
+        check = ["", ""] if drop is None else [f"{drop:+.2f}", words.change(log_probability, drop)]
+        return [names[passage], f"{relevance:+.2f}", *check][:width]
 
-    headings = ["passage", "relevance", "drop"][: 2 + bool(drops)]
-    click.echo(printable(citation.answer, keep="\n\t") + "\n")
-    print_table(headings, ([names[i], *figures(citation.passage_relevance[i], drops.get(i))] for i in citation.ranking))
+    def headings(removed: str) -> list[str]:
+        return ["passage", "relevance", "drop", f"without this {removed}, the probability"][:width]
+
+    click.echo(printable(citation.answer, keep="\n\t") + f"\n\n{unfenced(words.lead(citation, names))}")
+    relevance, drops = citation.passage_relevance, citation.drops or {}
+    rows = (figures(i, relevance[i], citation.log_probability, drops.get(i)) for i in citation.ranking)
+    print_table(headings("passage"), rows)
     for sentence in citation.sentences:
-        click.echo(f"\n{printable(sentence.text)}")
-        rows = ([names[s.passage], *figures(s.relevance, s.drop), " ".join(s.text.split())] for s in sentence.sources)
-        print_table([*headings, "source"], rows)
-    if drops:
-        click.echo("\nA drop is how far the log-probability falls without that source.")
+        click.echo(f"\n{printable(sentence.text)}\n{words.no_support(sentence)}".rstrip())
+        rows = (
+            [*figures(s.passage, s.relevance, sentence.log_probability, s.drop), " ".join(s.text.split())]
+            for s in sentence.sources
+        )
+        print_table([*headings("sentence"), "sentence"], rows)
+    if citation.drops is not None:
+        click.echo("\nA drop is the fall in log-probability: of the whole answer for a passage, else of the sentence.")

@@ -1,6 +1,5 @@
 """`headwise explain`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -22,7 +21,7 @@ from headwise_models._cli.options import (
     refuse,
     setting_option,
 )
-from headwise_models._cli.terminal import print_explanation, print_image_explanation
+from headwise_models._cli.terminal import print_explanation
 from headwise_models._heads.base import SCORES
 from headwise_models._models.encoders import SentenceEmbedder
 from headwise_models._models.language import LanguageModel
@@ -107,9 +106,8 @@ def _check_combinations(given: dict[str, Any]) -> None:
     if given["image"] is None:
         refuse("needs --image", "gamma")
     else:
-        refuse("does not go with --image", "text", "ids", "words", "layers", "attention_maps", "pair")
+        refuse("does not go with --image", "text", "ids", "words", "attention_maps", "pair")
         refuse("does not go with --image", "at", "at_index", *_FOR_EMBEDDERS, *_FOR_LANGUAGE_MODELS)
-        refuse("does not go with --image; --png draws the picture", "html")
     if given["at"] is not None:
         refuse("does not go with --at", "at_index")
     if given["ids"]:
@@ -147,9 +145,7 @@ def _explain_image(given: dict[str, Any]) -> None:
     if not isinstance(model, ImageClassifier):
         raise ConfigError(f"{model.name} reads text, so it takes TEXT and not --image")
     explanation = model.explain(picture, **_chosen(given, "gamma", *_METHOD))
-    if given["png"] is not None:
-        explanation.save_png(given["png"])
-    _print(explanation, given, print_image_explanation)
+    _show(explanation, given)
 
 
 def _explain_text(given: dict[str, Any]) -> None:
@@ -177,16 +173,15 @@ def _explain_text(given: dict[str, Any]) -> None:
         evidence = model.explain_answer(prompt, per_token=not given["span"], **options)
     else:
         evidence = model.explain(prompt, **options)
+    _show(evidence, given)
 
+
+def _show(evidence: BaseExplanation, given: dict[str, Any]) -> None:
     if given["html"] is not None:  # files come first, since `| head` ends the command as it prints
         evidence.save_html(given["html"], words=given["words"])
     if given["png"] is not None:
         evidence.save_png(given["png"], words=given["words"])
-    _print(evidence, given, print_explanation)
-
-
-def _print(explanation: Any, given: dict[str, Any], show: Callable[[Any, list[str]], None]) -> None:
     if given["as_json"]:
-        print_json(explanation.to_dict())
+        print_json(evidence.to_dict())
     else:
-        show(explanation, [name for name in ("words", "account", "layers", "heads") if given[name]])
+        print_explanation(evidence, [name for name in ("words", "account", "layers", "heads") if given[name]])

@@ -1,20 +1,54 @@
-"""A circuit as HTML: its diagram, where its heads look, and its faithfulness against its size."""
+"""As HTML: a circuit, with where its heads look and its faithfulness against its size; and scores by token."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from headwise_models._report import diagram, web
-from headwise_models._results.circuit import Circuit
+from headwise_models._report import circuit_sentences as words
+from headwise_models._report import web
+from headwise_models._report.diagram import BOX_HEIGHT, BOX_WIDTH, SIDES, Diagram
+from headwise_models._report.token_grid import TokenGrid
+from headwise_models._results.circuit import Circuit, Scores
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 34, 330, 10, 170  # of the curve's axes, in pixels
+_COLUMNS_ON_A_PHONE, _MOST_TOKENS = 5, 300
 
 
-def circuit_page(circuit: Circuit, *, whole: bool) -> str:
-    data = {"attention": {name: weights.tolist() for name, weights in circuit.attention.items()}}
-    curve = _curve(circuit.faithfulness) if circuit.faithfulness else None
-    body = web.fragment("circuit", data, c=circuit, drawn=diagram.Diagram(circuit), diagram=diagram, curve=curve)
+def circuit_page(circuit: Circuit, whole: bool) -> str:
+    drawn = Diagram(circuit)
+    wide, narrow = _layout(drawn), _layout(Diagram(circuit, _COLUMNS_ON_A_PHONE))
+    attention = {name: weights.tolist() for name, weights in circuit.attention.items()}
+    body = web.fragment(
+        "circuit",
+        {"attention": attention, "wide": wide, "narrow": narrow},
+        c=circuit,
+        words=words,
+        drawn=drawn,
+        layout=wide,
+        box_size=(BOX_WIDTH, BOX_HEIGHT),
+        sides=SIDES,
+        curve=_curve(circuit.faithfulness) if circuit.faithfulness else None,
+    )
     return web.document("circuit", f"A circuit in {circuit.scores.model}", body) if whole else body
+
+
+def patching_page(scores: Scores, whole: bool, top: int) -> str:
+    grid = TokenGrid(scores, _MOST_TOKENS, top)
+    body = web.fragment("patching", {}, g=grid, rows=list(zip(grid.labels, grid.values, strict=True)), words=words)
+    return web.document("patching", f"Patching by token in {scores.model}", body) if whole else body
+
+
+def _layout(drawn: Diagram) -> dict[str, Any]:
+    """Attributes of the SVG. Boxes are cut out of the edges, since no colour of paper is known to cover them with."""
+    corners = {box.name: f"{box.x - BOX_WIDTH / 2:g} {box.y - BOX_HEIGHT / 2:g}" for box in drawn.boxes}
+    holes = "".join(f"M{corner}h{BOX_WIDTH}v{BOX_HEIGHT}h-{BOX_WIDTH}Z" for corner in corners.values())
+    points = {link.name: [f"{x:.1f} {y:.1f}" for x, y in link.points] for link in drawn.links}
+    return {
+        "viewBox": f"0 0 {drawn.width} {drawn.height}",
+        "clip": f"path(evenodd, 'M0 0H{drawn.width}V{drawn.height}H0Z{holes}') view-box",
+        "boxes": {name: f"translate({corner})" for name, corner in corners.items()},
+        "links": {name: f"M{first}C{' '.join(rest)}" for name, (first, *rest) in points.items()},
+    }
 
 
 def _curve(faithfulness: Mapping[int, float]) -> dict[str, Any]:
@@ -33,5 +67,5 @@ def _curve(faithfulness: Mapping[int, float]) -> dict[str, Any]:
         "box": (_LEFT, _RIGHT, _TOP, _BOTTOM),
         "points": [(x(size), y(faithfulness[size]), size, faithfulness[size]) for size in sizes],
         "sizes": [(x(10**power), f"{10**power:,}") for power in range(first, last + 1)],
-        "shares": [(y(share), f"{share:g}") for share in (0, 0.5, 1)],
+        "shares": [(y(share), f"{share:g}") for share in (0, words.ENOUGH, 1)],
     }

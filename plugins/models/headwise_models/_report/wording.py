@@ -18,6 +18,16 @@ def percent(probability: float) -> str:
     return f"{probability:.{1 if gap >= 0.001 else -1 - math.floor(math.log10(gap))}%}"
 
 
+def number(value: float) -> str:
+    """Three decimals, or three digits of a small one."""
+    return f"{value:.3g}" if 0 < abs(value) < 0.1 else f"{value:.3f}"
+
+
+def is_right_to_left(line: str) -> bool:
+    """By its first letter, as a browser decides."""
+    return next((kind for kind in map(unicodedata.bidirectional, line) if kind in ("L", "R", "AL")), "L") != "L"
+
+
 def isolated(text: str) -> str:
     """Right-to-left text is fenced in, or it would draw the numbers and marks beside it into its own order."""
     runs_left = any(unicodedata.bidirectional(character) in ("R", "AL", "AN") for character in text)
@@ -25,7 +35,7 @@ def isolated(text: str) -> str:
 
 
 def unfenced(sentence: str) -> str:
-    """For a terminal or a picture, which may show the fences of `isolated`."""
+    """For a terminal or a plot, which may show the fences of `isolated`."""
     return sentence.replace(_ISOLATE, "").replace(_END, "")
 
 

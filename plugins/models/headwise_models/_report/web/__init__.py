@@ -1,7 +1,7 @@
 """Puts a page together from the templates, styles and scripts in this folder.
 
 A kind of page is `KIND.html`, `KIND.css` and, if it has data, `KIND.js`, which calls `startEach(KIND, ...)`. Before
-that script come `common.js`, `focus.js`, `tip.js` and any `KIND-*.js`.
+that script come `common.js`, `focus.js`, `tip.js` and any `KIND-*.js`. `parts.html` has the shared macros.
 """
 
 import base64

@@ -1,7 +1,7 @@
 // The table of heads, in which the strongest bear their rank.
 function headsPanel(page) {
-  const { root, data } = page, cells = [...root.querySelectorAll("td[data-head]")];
-  const places = cells.map((cell) => ({ layer: +cell.dataset.layer, head: +cell.dataset.head }));
+  const { root, data } = page, cells = [...root.querySelectorAll("td[data-row]")];
+  const places = cells.map((cell) => ({ layer: +cell.dataset.row, head: +cell.dataset.column }));
   const isChosen = (i) => places[i].layer === page.state.layer && places[i].head === page.state.head;
   const name = (i) => `layer ${places[i].layer}, head ${places[i].head}`;
   let values = [], ranks = [];
@@ -22,10 +22,9 @@ function headsPanel(page) {
   // What the text shows of the chosen head.
   function caption() {
     const i = places.findIndex((_, i) => isChosen(i)), { attention, end, start } = page.view();
-    const standing = `${name(i)} (${signed(values[i])}, rank ${ranks[i]} of ${cells.length})`;
+    const standing = `${name(i)} (${signed(values[i])}, rank ${ranks[i]})`;
     if (attention?.[places[i].layer]) return `Attention of ${standing}${end - start > 1 ? ", averaged" : ""}`;
-    const hint = "To see where it looks, explain with attention_maps=True, or --attention-maps.";
-    return `This is ${standing}. ${attention ? "It is recurrent, and has no attention weights." : hint}`;
+    return `No attention weights for ${standing}`;
   }
 
   addTips(root, root.querySelector(".hw-heads"), (target) => {
@@ -33,10 +32,7 @@ function headsPanel(page) {
     return i < 0 ? null : [`${name(i)}\n${signed(values[i])}`];
   });
   addKeys(cells, {
-    neighbour(i, key) {
-      if (key === "ArrowLeft" || key === "ArrowRight") return i + stepOf(key);
-      return places.findLastIndex(({ layer, head }) => layer === places[i].layer + stepOf(key) && head <= places[i].head);
-    },
+    neighbour: inRows(cells),
     pick: (i) => page.pick(isChosen(i) ? { layer: null, head: null } : places[i]),
   });
   return { draw, caption };

@@ -2,6 +2,7 @@
 function textPanel(page) {
   const { root, data } = page, one = (selector) => root.querySelector(selector);
   const pieces = [...root.querySelectorAll(".hw-piece")], box = one(".hw-text"), legend = one(".hw-reading .hw-legend");
+  const outcome = one(".hw-outcome");
   const canPick = (i) => data.views.length > 1 && data.origins[i] === "answer";
   const LISTED = 6;
   let values = [], texts = [];
@@ -22,7 +23,7 @@ function textPanel(page) {
       button.addEventListener("click", () => pieces[i].focus({ focusVisible: true }));
       return button;
     });
-    return element("div", { hidden: !buttons.length, className: `hw-of-${origin}` }, title, ...buttons);
+    return element("div", { className: buttons.length ? "" : "hw-unseen" }, title, ...buttons);
   }
 
   function draw() {
@@ -32,30 +33,30 @@ function textPanel(page) {
     pieces.forEach((piece, i) => {
       const chosen = picked !== null && view.start <= i && i < view.end;
       piece.style.backgroundColor = tint(data, values[i] / top);
-      piece.classList.toggle("hw-over", Math.abs(values[i]) > top);
+      piece.classList.toggle("hw-over", isBeyond(values[i], top));
       piece.classList.toggle("hw-chosen", chosen);
       piece.classList.toggle("hw-later", i >= view.seen);
       if (canPick(i)) Object.assign(piece, { role: "button", ariaPressed: chosen });
     });
     legend.classList.toggle("hw-weights", head !== null && Boolean(view.attention?.[layer]));
-    setLegend(legend, top);
-    one(".hw-beyond").hidden = !one(".hw-over");
-    const title = data.origins.includes("answer") ? "Strongest in the prompt:" : "Strongest:";
-    one(".hw-strongest").replaceChildren(strongest(title, "prompt", top), strongest("In the answer:", "answer", top));
+    setLegend(legend, top, largest(values));
+    const origins = ["prompt", "answer"].filter((origin) => data.origins.includes(origin));
+    const title = (origin) => (origins.includes("answer") ? `In the ${origin}:` : "Strongest:");
+    one(".hw-strongest").replaceChildren(...origins.map((origin) => strongest(title(origin), origin, top)));
   }
 
-  // Brings into sight what a pick elsewhere on the page has changed.
+  // Scrolls the strongest piece into sight. A prompt that must be scrolled hands what follows it to a box of its own.
   function reveal() {
-    const [first] = strongestFirst(page.scaling(), values);
-    const place = pieces[first ?? 0].getBoundingClientRect(), frame = box.getBoundingClientRect();
-    if (place.top < frame.top || place.bottom > frame.bottom) box.scrollTop += place.top - frame.top - frame.height / 2;
-    one(".hw-reading").scrollIntoView({ block: "nearest" });
+    if (box.scrollHeight > box.clientHeight && box.contains(outcome)) box.after(element("div", { className: "hw-text" }, outcome));
+    const [first] = strongestFirst(page.scaling().filter((i) => box.contains(pieces[i])), values);
+    scrollWithin(box, pieces[first ?? 0]);
   }
 
-  addTips(root, box, (target) => {
+  const describe = (target) => {
     const i = pieces.indexOf(target);
     return i < 0 ? null : ["“", isolated(texts[i]), `”  position ${page.position(i)}\n${signed(values[i])}`];
-  });
+  };
+  for (const area of [box, outcome]) addTips(root, area, describe);
   addKeys(pieces, {
     first: Math.max(0, data.origins.indexOf(data.views.length > 1 ? "answer" : "prompt")),
     neighbour(i, key) {
@@ -65,6 +66,5 @@ function textPanel(page) {
     pick: (i) => canPick(i) && page.show({ picked: pieces[i].matches(".hw-chosen") ? null : i }),
     arrive: (i) => canPick(i) && page.state.picked !== null && page.show({ picked: i }),
   });
-  if (data.origins.includes("answer")) box.scrollTop = box.scrollHeight;
   return { draw, reveal, focus: () => one(".hw-piece[tabindex='0']").focus() };
 }

@@ -1,7 +1,8 @@
 // The state of an explanation's page, from which its panels are drawn.
 startEach("explanation", (root, data) => {
   const one = (selector) => root.querySelector(selector), all = [...data.texts.keys()];
-  const [wholeWords, reset, top] = [one(".hw-words"), one(".hw-reset"), one(".hw-top")];
+  const [wholeWords, reset, reading, showing] = ["words", "reset", "reading", "showing"].map((name) => one(`.hw-${name}`));
+  const HINT = "Click an underlined part of the answer to see its own evidence.";
   // `picked` is a piece of the answer. A layer alone shows its relevance, and with a head, that head's attention.
   const START = { picked: null, layer: null, head: null };
 
@@ -38,30 +39,63 @@ startEach("explanation", (root, data) => {
     scale: (values) => largest(page.scaling().map((i) => values[i])) || largest(values) || 1,
 
     show(change) {
-      const { picked, layer, head } = (page.state = { ...page.state, ...change });
-      const { lines } = page.view(), atStart = picked === null && layer === null;
-      if (atStart && document.activeElement.closest(".hw-reset, .hw-strongest")) text.focus(); // they are about to go
-      top.style.minHeight = `${top.offsetHeight}px`; // so that the text stays under the pointer
-      root.querySelectorAll("[data-line]").forEach((line) => (line.textContent = lines[line.dataset.line]));
-      for (const panel of [text, heads, layers]) panel?.draw();
-      one(".hw-showing").textContent =
-        layer === null ? "" : head === null ? `Relevance after layer ${layer}` : heads.caption();
-      reset.hidden = atStart;
+      const { picked, layer } = (page.state = { ...page.state, ...change }), atStart = picked === null && layer === null;
+      if (atStart && document.activeElement.closest(".hw-reset, .hw-strongest")) text?.focus(); // they are about to go
+      fill(root, linesOf(page.view(), wholeWords?.checked));
+      for (const panel of [text, media, heads, layers]) panel?.draw();
+      showing.textContent = caption();
+      reset?.classList.toggle("hw-unseen", atStart);
       one(".hw-tip").hidden = true;
     },
 
+    // The page moves only if nothing of the result could be seen.
     pick(change) {
       page.show(change);
-      if (change.layer !== null) text.reveal();
+      if (change.head !== null && page.view().attention) text.reveal();
+      const { top, bottom } = one(".hw-reading :is(.hw-text, .hw-media)").getBoundingClientRect();
+      if (change.layer !== null && (bottom < 40 || top > innerHeight)) reading.scrollIntoView({ block: "nearest" });
     },
   };
-  const text = textPanel(page), hasLayers = data.views[0].layers.length > 0;
-  const [heads, layers] = hasLayers ? [headsPanel(page), layersPanel(page)] : [];
 
-  wholeWords.addEventListener("change", () => page.show({}));
-  reset.addEventListener("click", () => page.show(START));
+  function caption() {
+    const { picked, layer, head } = page.state;
+    if (layer !== null) return head === null ? `Relevance after layer ${layer}` : heads.caption();
+    return data.views.length > 1 && picked === null ? HINT : "";
+  }
+
+  const linesOf = (view, inWords) => ({ ...view.lines, ...(inWords && view.wordLines) });
+  const fill = (node, lines) => node.querySelectorAll("[data-line]").forEach((line) => (line.textContent = lines[line.dataset.line]));
+
+  // Under each part whose words change lie unseen copies with all that it can say. So it keeps one height at any width.
+  function reserveRoom() {
+    const variants = data.views.flatMap((view) => [linesOf(view, false), linesOf(view, true)]);
+    for (const part of root.querySelectorAll(".hw-steady > div")) {
+      const copies = new Map();
+      for (const lines of variants) {
+        const copy = Object.assign(part.cloneNode(true), { className: "hw-unseen" });
+        fill(copy, lines);
+        copy.querySelectorAll("[data-line]").forEach((line) => delete line.dataset.line);
+        copies.set(copy.textContent, copy);
+      }
+      if (copies.size > 1) part.after(...copies.values());
+    }
+    const longest = "No attention weights for layer 000, head 000 (+000.0000, rank 0000)";
+    showing.after(...[longest, HINT].map((words) => element("p", { className: "hw-unseen" }, words)));
+  }
+
+  const text = all.length ? textPanel(page) : null, media = mediaPanel(page);
+  const heads = one(".hw-heads") && headsPanel(page), layers = one(".hw-map") && layersPanel(page);
+
+  wholeWords?.addEventListener("change", () => page.show({}));
+  reset?.addEventListener("click", () => page.show(START));
   (root.closest(".hw-alone") ?? root).addEventListener("keydown", ({ key }) => key === "Escape" && page.show(START));
   addEventListener("pageshow", () => page.show({})); // Back may restore the checkbox with no event of its own
-  wholeWords.parentElement.hidden = one(".hw-keys").hidden = false;
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => page.show({})); // for the canvases
+  for (const control of root.querySelectorAll(".hw-bar label, .hw-keys")) control.hidden = false;
+  reserveRoom();
   page.show(START);
+  onWidth(root, () => {
+    if (page.state.picked === null) text?.reveal();
+    root.style.setProperty("--reading", `${reading.offsetHeight}px`);
+  });
 });

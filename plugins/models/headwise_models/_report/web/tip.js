@@ -14,7 +14,10 @@ function addTips(root, area, describe) {
     tip.style.top = `${Math.min(y - box.top, box.height - tip.offsetHeight)}px`;
   }
 
-  area.querySelectorAll("[title]").forEach((node) => node.removeAttribute("title"));
+  for (const node of area.querySelectorAll("[title]")) {
+    node.dataset.title = node.title;
+    node.removeAttribute("title");
+  }
   area.addEventListener("mousemove", (event) => show(event, event.clientX + 12, event.clientY + 18));
   area.addEventListener("focusin", (event) => {
     const { left, bottom } = event.target.getBoundingClientRect();

@@ -1,4 +1,4 @@
-"""The HTML page, in headless Chromium."""
+"""An explanation's page, in headless Chromium."""
 
 import io
 import re
@@ -28,12 +28,12 @@ def test_colours_legend_and_values_on_hover(model, show):
     e = model.explain("ab cd")
     page = show(e)
     assert_coloured_by(page, ".hw-piece", e.relevance)
-    assert_coloured_by(page, "td[data-head]", e.head_relevance)
+    assert_coloured_by(page, "td[data-row]", e.head_relevance)
     top = np.abs(e.relevance[1:]).max()
     assert [float(end) for end in page.each(".hw-reading output")] == pytest.approx([-top, top], rel=0.01)
     page.hover(".hw-piece", 3)
     assert page.each(".hw-tip:not([hidden])") == [f"“c”  position 3\n{e.relevance[3]:+.4f}"]
-    page.hover("td[data-layer='1'][data-head='4']")
+    page.hover("td[data-row='1'][data-column='4']")
     assert page.each(".hw-tip:not([hidden])") == [f"layer 1, head 4\n{e.head_relevance[1, 4]:+.4f}"]
     page.click(".hw-words")
     assert_coloured_by(page, ".hw-piece", np.repeat(e.word_relevance, [2, 3]), abs(e.word_relevance[1]))
@@ -45,7 +45,7 @@ def test_a_click_on_an_answer_token_shows_its_evidence(model, show):
     assert_coloured_by(page, ".hw-piece", e.relevance, top)
     page.click(".hw-answer", 1)
     assert_coloured_by(page, ".hw-piece", e.matrix[1])
-    assert_coloured_by(page, "td[data-head]", e.steps[1].head_relevance)
+    assert_coloured_by(page, "td[data-row]", e.steps[1].head_relevance)
     assert page.each(".hw-chosen") == ["y"]
     assert line(page, "summary").endswith(f"{e.steps[1].score:.3f}")
     page.press("ArrowRight")
@@ -65,7 +65,7 @@ def test_a_character_of_several_tokens_is_explained_whole(model, show):
 def test_a_click_on_a_head_or_a_layer_colours_the_text_by_it(model, show):
     e = model.explain("abcde", attention_maps=True)
     page = show(e)
-    page.click("td[data-layer='2'][data-head='3']")
+    page.click("td[data-row='2'][data-column='3']")
     assert page.each(".hw-showing")[0].startswith("Attention of layer 2, head 3 (")
     assert_coloured_by(page, ".hw-piece", e.attention_maps[2][3, -1])
     page.click("canvas", 1)
@@ -82,7 +82,7 @@ def test_hostile_text_stays_text(model, show, hostile, in_notebook):
     page = show(e._repr_html_() if in_notebook else e)
     page.click(".hw-answer", 0)
     page.hover(".hw-piece", 0)
-    assert page.each(".hw-text") == [printable(hostile + hostile[1:] + hostile + "b>")]
+    assert "".join(page.each(".hw-text")) == printable(hostile + hostile[1:] + hostile + "b>")
     assert printable(hostile) in page.each(".hw-tip")[0]
     assert page.value("[window.hacked ?? 0, document.images.length, document.scripts.length]") == [0, 0, 2]
 
@@ -114,7 +114,7 @@ def test_text_and_heads_are_coloured_where_scripts_are_stripped(model, show):
     e = model.explain("abc")
     page = show(re.sub(r"<script.*?</script>", "", e._repr_html_(), flags=re.DOTALL))
     assert_coloured_by(page, ".hw-piece", e.relevance)
-    assert_coloured_by(page, "td[data-head]", e.head_relevance)
+    assert_coloured_by(page, "td[data-row]", e.head_relevance)
     assert page.each(".hw-piece", "title") == [f"{value:+.4f}" for value in e.relevance]
 
 
@@ -124,7 +124,7 @@ def test_the_strongest_heads_and_layers_are_named(model, show):
     named = re.findall(r"layer (\d+) head (\d+) \((\S+)\)", line(page, "heads"))
     assert np.array(named, float) == pytest.approx(np.array(e.top_heads(5)), rel=0.01)
     for rank, (layer, head, _) in enumerate(named, 1):
-        assert page.each(f"td[data-layer='{layer}'][data-head='{head}']") == [str(rank)]
+        assert page.each(f"td[data-row='{layer}'][data-column='{head}']") == [str(rank)]
     order = np.argsort(-np.abs(e.head_relevance.sum(axis=1)))
     assert re.findall(r"layer (\d+)", line(page, "layers")) == [str(layer) for layer in order]
 
@@ -170,8 +170,8 @@ def test_neither_a_template_nor_the_first_token_sets_the_scale(model, show):
     relevance = np.where(e.is_template, -40.0, 2.0)
     page = show(replace(e, relevance=relevance))
     assert_coloured_by(page, ".hw-piece", relevance, 2)
-    assert "".join(page.each(".hw-over")) == "[user] ↵\n[assistant] "
-    assert page.each(".hw-beyond", "hidden") == [False]
+    assert "".join(page.each(".hw-piece.hw-over")) == "[user] ↵\n[assistant] "
+    assert page.each(".hw-reading .hw-beyond", "innerText.trim()") == ["up to 40"]
 
 
 def test_the_text_ends_in_the_target(model, show):
@@ -186,7 +186,7 @@ def test_whole_words_are_picked_and_listed_whole(model, show):
     page.click(".hw-answer", 2)
     assert "".join(page.each(".hw-chosen")) == " xyz"
     assert "“xyz”" in line(page, "lead")
-    assert_coloured_by(page, "td[data-head]", sum(step.head_relevance for step in e.steps[:4]))
+    assert_coloured_by(page, "td[data-row]", sum(step.head_relevance for step in e.steps[:4]))
 
 
 @pytest.mark.parametrize("height", [500, 900])
@@ -194,17 +194,18 @@ def test_a_click_on_a_head_shows_in_an_answers_opening_view_and_on_screen(model,
     browser.resize(500, height)
     e = model.explain_answer("abc def " * 20, "xyz", attention_maps=True)
     page = show(e)
-    page.click("td[data-layer='2'][data-head='1']")
+    page.click("td[data-row='2'][data-column='1']")
     looked = e.attention_maps[2][1, -3:].mean(axis=0)
     assert_coloured_by(page, ".hw-piece", looked, looked[1 : e.prompt_length].max())
-    (box,) = page.each(".hw-text", "getBoundingClientRect().toJSON()")
+    box = page.boxes(".hw-text")[0]
     assert 0 <= box["top"] < box["bottom"] <= height
 
 
 def test_a_head_without_maps_says_how_to_get_them(model, show):
     page = show(model.explain("ab"))
-    page.click("td[data-head]")
-    assert "--attention-maps" in page.each(".hw-showing")[0]
+    page.click("td[data-row]")
+    assert page.each(".hw-showing")[0].startswith("No attention weights for layer 0, head 0")
+    assert "--attention-maps" in page.each(".hw-side")[0]
 
 
 def test_after_back_the_checkbox_and_the_colours_agree(model, show, tmp_path):
@@ -247,7 +248,7 @@ def test_the_keyboard_reaches_everything_and_keeps_its_place(model, show, browse
     page.press("ArrowDown", "ArrowRight", "Enter")
     assert page.each(".hw-showing")[0].startswith("Attention of layer 1, head 1 ")
     page.click(".hw-reset")
-    assert (page.each(".hw-showing"), focused()) == ([""], "y")
+    assert (page.each(".hw-chosen"), focused()) == ([], "y")
 
 
 @pytest.mark.parametrize(("theme", "paper"), [("light", 255), ("dark", 18)])
@@ -264,10 +265,3 @@ def test_both_themes_can_be_read(model, show, browser, theme, paper):
     for strongest in ((214, 96, 77), (67, 147, 195)):
         ratio = luminance(ink) / luminance(0.8 * np.array(strongest) + 0.2 * paper)
         assert max(ratio, 1 / ratio) >= 4.5
-
-
-def test_a_citation_keeps_text_as_text(model, show, hostile):
-    citation = model.cite("Which?", [hostile, "One. Two."], "Red.")
-    page = show(citation)
-    assert page.each(".hw-passage") == [printable(citation.passages[index]) for index in citation.ranking]
-    assert page.value("[window.hacked ?? 0, document.images.length, document.scripts.length]") == [0, 0, 0]

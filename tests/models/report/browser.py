@@ -16,7 +16,7 @@ _FLAGS = (
     "--disable-sync",
     "--remote-debugging-pipe",
 )
-_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, " ": 32, "End": 35, "ArrowRight": 39, "ArrowDown": 40}
+_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, " ": 32, "End": 35, "ArrowLeft": 37, "ArrowRight": 39, "ArrowDown": 40}
 _TEXTS = {"Enter": "\r", " ": " "}
 
 
@@ -71,6 +71,20 @@ class Browser:
 
     def each(self, selector, member="textContent"):
         return self.value(f"[...document.querySelectorAll({json.dumps(selector)})].map((node) => node.{member})")
+
+    def boxes(self, selector):
+        return self.each(selector, "getBoundingClientRect().toJSON()")
+
+    def in_view(self, selector):
+        """For each element, whether it lies in the window, and nothing covers or cuts off its middle."""
+        return self.value(f"""[...document.querySelectorAll({json.dumps(selector)})].map((node) => {{
+            const {{ left, right, top, bottom }} = node.getClientRects()[0] ?? {{}};
+            const isInside = left >= 0 && right <= innerWidth && top >= -1 && bottom <= innerHeight + 1;
+            return isInside && node.contains(document.elementFromPoint((left + right) / 2, (top + bottom) / 2));
+        }})""")
+
+    def settle(self):
+        self.value("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(done))))")
 
     def hover(self, selector, index=0, at=None):
         """Move the mouse to the middle of an element, or to the point `at` from its top left corner."""

@@ -18,9 +18,12 @@ def test_the_figure_draws_the_numbers(model):
     drawn = figure(e, words=False)
     heads, layers, matrix = (axes.images[0].get_array() for axes in drawn.axes if axes.axison)
     assert np.allclose(heads, e.head_relevance / np.abs(e.head_relevance).max())
-    assert np.allclose(layers[:, :4], e.layer_relevance / np.abs(e.layer_relevance).max(axis=1, keepdims=True))
+    top = np.median(np.abs(e.layer_relevance[:, 1:3]).max(axis=1))
+    assert np.allclose(layers[:, :4], e.layer_relevance / top)
+    dots = next(axes for axes in drawn.axes[::-1] if axes.lines and axes.images[0].get_array() is layers).lines[0]
+    assert dots.get_xydata()[:, ::-1].tolist() == np.argwhere(np.abs(e.layer_relevance) > top).tolist() != []
     assert np.allclose(matrix[:, :4].filled(0), e.matrix / np.abs(e.matrix).max(axis=1, keepdims=True))
-    shades = [box.get_facecolor() for box in drawn.artists[:3] if isinstance(box, Rectangle)]
+    shades = [box.get_facecolor() for box in drawn.artists if isinstance(box, Rectangle) and box.get_height() > 0.1][:3]
     assert [red > blue for red, _, blue, _ in shades] == list(e.relevance[:3] > 0)
 
 
@@ -41,7 +44,7 @@ def test_a_long_text_stays_inside_the_figure_and_says_what_is_left_out(model):
     drawn = figure(model.explain("\n" * 120 + "W" * 300), words=True)
     assert "only the last 100 lines" in written(drawn)
     drawn.draw_without_rendering()
-    assert all(drawn.bbox.contains(*text.get_window_extent().max) for text in drawn.texts[1:])
+    assert all(drawn.bbox.contains(*text.get_window_extent().max) for text in drawn.texts)
 
 
 @pytest.mark.parametrize(("method", "broken"), [("save_png", "figure.figure"), ("save_html", "page.page")])
