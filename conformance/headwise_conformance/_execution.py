@@ -64,6 +64,7 @@ def attempt(backend: hw.Backend, case: Case) -> Result:
     trial, started = Trial(backend, case.dtype, case.name), time.perf_counter()
     comparison: Comparison | None
     try:
+        backend.synchronize()  # one that compiles in the background would otherwise have its stand-ins checked
         with warnings.catch_warnings(), backend.guard():  # cases call kernels directly too
             warnings.simplefilter("ignore", RuntimeWarning)  # cases feed in NaN and infinity on purpose
             case._check(trial)

@@ -46,7 +46,12 @@ class Value:
 
 
 class Observer:
-    """Sees every named stage, in both directions."""
+    """Sees every named stage, in both directions.
+
+    One that sets `sees_projections` to False lets linear layers that share an input run as one op, which has no stage.
+    """
+
+    sees_projections = True
 
     def wants(self, stage: Stage) -> bool:
         """An engine that pays for each stage that it shows may leave out those that no observer wants."""
@@ -269,7 +274,8 @@ class Tape:
             rest = {key: value for key, value in options.items() if key not in given}
             x = self.apply(None, _RecomputeOp(scope, module, given, rest), *given.values())
         else:
-            x = self._within(scope, module, x, **options)
+            with self.backend.guard():  # so that each op's own finds its work done
+                x = self._within(scope, module, x, **options)
         self._step()
         return x
 

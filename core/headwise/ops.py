@@ -1,6 +1,7 @@
 """What a layer, an op or a rule is written with. See docs/guides/writing-a-layer.md."""
 
 from headwise._modules.initializer import Initializer
+from headwise._modules.linear import run_projections
 from headwise._modules.padding import Padding, attention_over
 from headwise._op import Op, Pass, Rule, Signals, Walk
 from headwise._ops.attention import AttentionOp
@@ -60,6 +61,7 @@ __all__ = [
     "narrow",
     "permute",
     "reshape",
+    "run_projections",
     "split_heads",
     "take",
 ]

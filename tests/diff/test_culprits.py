@@ -249,6 +249,7 @@ def test_a_fault_that_shows_only_in_a_long_generation_is_located():
 def test_the_built_in_cases_reach_every_kernel():
     kernels = {name for name in vars(hw.Backend) if not name.startswith("_")}
     kernels -= {"guard", "adopt", "attention_weights", "attention_options", "narrow_dtypes", "takes_narrow", "replay"}
+    kernels -= {"fused_linear", "fused_linear_backward"}  # a diff sees each projection as a stage
     kernels |= {"delta_rule", "delta_rule_step", "delta_rule_backward", "write_rows", "erf"}
     used = set()
 

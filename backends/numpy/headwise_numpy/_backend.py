@@ -23,4 +23,4 @@ class NumpyBackend(LinearKernels, ElementwiseKernels, AttentionKernels, DeltaRul
     def replay(self, step: RecordedStep, steps: int) -> StepRunner:
         """A subclass may have kernels of its own, which a compiled step would pass by."""
         compiles = type(self) is NumpyBackend and _program.fits(step)
-        return _program.Program(self._pool, step) if compiles else KernelByKernel(self, step)
+        return _program.Program(self, self._pool, step) if compiles else KernelByKernel(self, step)

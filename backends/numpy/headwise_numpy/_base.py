@@ -6,10 +6,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headwise.backend import Array, NarrowWeight, ReferenceBackend, TiledBackend
 from headwise_numpy._loader import LOADER
-from headwise_numpy._namespace import Namespace
+from headwise_numpy._namespace import Namespace, is_bfloat16
 from headwise_numpy._threads import ThreadPool
 
 _T = TypeVar("_T")
@@ -20,6 +21,8 @@ shared_pool = cache(ThreadPool)
 
 class NumpyBase(TiledBackend, ReferenceBackend):
     xp = Namespace()
+    dtypes = ("float32", "float64", "bfloat16")
+    mixed_precision = True
 
     def __init__(self) -> None:
         self._pool = shared_pool()
@@ -41,12 +44,25 @@ class NumpyBase(TiledBackend, ReferenceBackend):
         np.copyto(array, value, where=where)
 
     def widen(self, array: Array) -> Array:
-        return array.widened() if isinstance(array, NarrowWeight) else array
+        if isinstance(array, NarrowWeight):
+            return array.widened()
+        return array.astype(FLOAT32) if is_bfloat16(array.dtype) else array
+
+    def dtype_name(self, array: Array) -> str:
+        return _name_of(array.dtype)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(self.widen(array))
 
     def erf(self, x: Array) -> Array:
         from scipy.special import erf  # slow to import, and few models need it
 
         return erf(x)
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
 
 
 def kernels_for(*arrays: Array) -> Any:

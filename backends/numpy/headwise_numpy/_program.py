@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backend import Array, Past, RecordedStep
+from headwise.backend import Array, Backend, KernelByKernel, Past, RecordedStep
 from headwise_numpy._base import FLOAT32
 from headwise_numpy._elementwise import ACTIVATIONS
 from headwise_numpy._linear import as_stored
 from headwise_numpy._loader import LOADER
+from headwise_numpy._namespace import is_bfloat16
 from headwise_numpy._threads import ThreadPool
 
 
@@ -34,7 +35,8 @@ def fits(step: RecordedStep) -> bool:
 class Program:
     """A `StepRunner`. Every value but the weights has a place of its own in one array."""
 
-    def __init__(self, pool: ThreadPool, step: RecordedStep) -> None:
+    def __init__(self, backend: Backend, pool: ThreadPool, step: RecordedStep) -> None:
+        self._in_other_dtypes = KernelByKernel(backend, step)
         self._pool, self._step, self._kernels = pool, step, LOADER.kernels()
         self._codes = self._kernels.program
         self._sizes = [math.prod(shape) for shape in step.shapes]
@@ -49,7 +51,10 @@ class Program:
         self._constants: list[float] = []
         self._pieces = self._needed = 0
         self._unfinished: set[int] = set()  # the addresses that rows write since the last wait
+        self._temporaries: list[Array] = []
+        self._rounded: dict[int, int] = {}
         for kernel, output, inputs, options in step.instructions:
+            inputs = tuple(n if (kernel, i) == ("linear", 1) else self._widened(n) for i, n in enumerate(inputs))
             getattr(self, f"_{kernel}")(output, *inputs, *options)
         self._table = np.array([row + [0] * (self._codes.COLUMNS - len(row)) for row in self._rows], np.int64)
         self._numbers = np.array(self._constants, np.float64)
@@ -57,6 +62,8 @@ class Program:
         self._work = 8 * sum(self._sizes[number] for number in step.weights)
 
     def __call__(self, inputs: Sequence[Array], pasts: Sequence[Past]) -> Array:
+        if inputs[0].dtype != FLOAT32:
+            return self._in_other_dtypes(inputs, pasts)
         for number, array in zip(self._step.inputs, inputs, strict=True):
             self._views[number][:] = array.ravel()
         buffers = [buffer for past in pasts for buffer in (past.keys, past.values)]
@@ -79,12 +86,30 @@ class Program:
         self._rows.append([code, self._pieces, self._needed, target, *sources, *map(int, rest)])
         self._constants.append(constant)
 
+    def _temporary(self, size: int) -> int:
+        """The number of a new value."""
+        self._temporaries.append(array := np.zeros(size, FLOAT32))
+        self._addresses[number := -len(self._temporaries)] = array.ctypes.data
+        return number
+
+    def _widened(self, number: Any) -> Any:
+        """A value as float32. A 16-bit weight is widened in each step, since it may be written between them."""
+        if number not in self._step.weights or not (kind := as_stored(self._step.weights[number])[1]):
+            return number
+        self._row(self._codes.WIDEN, wide := self._temporary(self._sizes[number]), (number,), self._sizes[number], kind)
+        return wide
+
     def _by_row(self, number: int) -> tuple[int, int]:
         width = self._step.shapes[number][-1]
         return self._sizes[number] // width, width
 
     def _linear(self, out: int, x: int, weight: int, bias: int | None) -> None:
         (stored, kind), (rows, columns) = as_stored(self._step.weights[weight]), self._step.shapes[weight]
+        if is_bfloat16(stored.dtype):
+            if x not in self._rounded:
+                self._rounded[x] = self._temporary(columns)
+                self._row(self._codes.ROUND, self._rounded[x], (x,), columns)
+            x = self._rounded[x]
         step = 4 * max(self._kernels.single_token.PIECE // (4 * columns * stored.itemsize), 1)
         self._row(self._codes.LINEAR, out, (x, weight, bias), kind, rows, columns, step, pieces=-(-rows // step))
 

@@ -95,10 +95,12 @@ class ThreadPool:
         try:
             with self._lock:
                 held.enter_context(self._blas.at_most(self._cores))
+                self._blas_has_too_many = False
             yield
         finally:
             with self._lock:
                 held.close()
+                self._counted_at = -math.inf
 
     def run(self, work: Callable[[_T], None], jobs: Sequence[_T]) -> None:
         """Call `work` on each job, with BLAS held at one thread. It must not call back into this class."""

@@ -5,13 +5,14 @@ from headwise_conformance._tables.attention import Attention
 from headwise_conformance._tables.attention_options import AttentionOptions
 from headwise_conformance._tables.delta_rule import DeltaRule
 from headwise_conformance._tables.layers import Cache, Convolution, Windows
-from headwise_conformance._tables.linear import Linear, NarrowLinear
+from headwise_conformance._tables.linear import FusedLinear, Linear, NarrowLinear
 from headwise_conformance._tables.step import Step
 from headwise_conformance._tables.tokenwise import Activation, ArrayMethods, Norm, Rope
 from headwise_conformance._trial import Side, Trial
 
 _KERNELS = (Attention(), AttentionOptions(), DeltaRule(), Linear(), Norm(), Rope(), Activation(), ArrayMethods())
-TABLES = {table.name: table for table in (*_KERNELS, NarrowLinear(), Step(), Windows(), Convolution(), Cache())}
+_OTHERS = (FusedLinear(), NarrowLinear(), Step(), Windows(), Convolution(), Cache())
+TABLES = {table.name: table for table in (*_KERNELS, *_OTHERS)}
 
 
 class Kernel(Subject):

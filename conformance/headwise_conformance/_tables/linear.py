@@ -125,3 +125,57 @@ class NarrowLinear(Linear):
 
     def _weight(self, row: Values, side: Side, a: Arrays) -> Array:
         return as_stored(side, a["weight"], row["stored"], row["memory"] == "mapped")
+
+
+class FusedLinear(Table):
+    """Several layers on one input. With `activations` "float32", a backend with `mixed_precision` gets a float32 input
+    beside 16-bit weights, as in a model."""
+
+    name = "fused_linear"
+    dimensions = {
+        "layers": (2, 1, 3, 4),
+        "batch": (1, 3),
+        "tokens": (2, 1, 16, 129),
+        "inputs": (8, 65, 576, 4096),
+        "outputs": (8, 65, 576, 1536),
+        "bias": ("no", "yes"),
+        "stored": ("same", "bfloat16"),
+        "activations": ("same", "float32"),
+        "layout": ("packed", "fused"),
+    }
+    sizes = ("batch", "tokens", "inputs", "outputs")
+    options = ("bias", "stored", "activations", "layout")
+    limit, draws_calls = 30.0, False
+    typical = ("layers.3+tokens.16+inputs.576+outputs.576",)
+    has_plain_rule = True
+
+    def cost(self, row: Values) -> float:
+        return float(row["layers"] * Linear().cost(row))
+
+    def wide(self, row: Values) -> Sequence[str]:
+        return ("x", *(f"output {i}" for i in range(row["layers"]))) if row["activations"] == "float32" else ()
+
+    def draw(self, row: Values, trial: Trial) -> Hosts:
+        hosts = {"x": trial.many(*leading_shape(row), row["inputs"])}
+        for i in range(row["layers"]):  # the later ones are narrower, as k and v are
+            weight = trial.many(max(row["outputs"] // (3 if i else 1), 1), row["inputs"], scale=row["inputs"] ** -0.5)
+            hosts[f"weight {i}"] = trial.rounded(weight, None if row["stored"] == "same" else row["stored"])
+            hosts |= {f"bias {i}": trial.many(len(weight))} if row["bias"] == "yes" and i != 1 else {}
+        return hosts
+
+    def start(self, row: Values, side: Side, a: Arrays) -> Run:
+        backend, layers, x = side.backend, range(row["layers"]), a["x"]
+        weights = [a[f"weight {i}"] for i in layers]
+        given = x if backend.mixed_precision else backend.cast(x, weights[0].dtype)
+        if row["stored"] != "same":  # a small matrix is widened at load, so the kinds may differ
+            weights[:2] = [as_stored(side, weight, row["stored"]) for weight in weights[:2]]
+        outputs = backend.fused_linear(given, weights, [a.get(f"bias {i}") for i in layers])
+
+        def to_input(grads: Arrays, _: object = None) -> Arrays:
+            return {"x": backend.fused_linear_backward([grads[f"output {i}"] for i in layers], weights)}
+
+        def backward(grads: Arrays) -> Arrays:
+            return to_input({name: backend.cast(grad, weights[0].dtype) for name, grad in grads.items()})
+
+        found = outputs if given is x else [backend.widen(y) for y in outputs]
+        return Run({f"output {i}": y for i, y in zip(layers, found, strict=True)}, backward, None, to_input)

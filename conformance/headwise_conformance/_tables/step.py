@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headwise.backend import Array, Backend, Instruction, KernelByKernel, Past, RecordedStep, StepRunner
+from headwise.checks import tolerance
 from headwise_conformance._oracle.pointwise import ACTIVATIONS
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._tables.linear import as_stored
@@ -22,7 +23,8 @@ _MODELS: dict[str, Values] = {
 
 class Step(Table):
     """Three tokens through a decoder, by one runner. The weights change in place after the first, and the caches move
-    to other buffers after the second. With `window`, every other layer's first live token moves on.
+    to other buffers after the second. With `window`, every other layer's first live token moves on. Where `stored` is
+    "mixed", a backend with `mixed_precision` gets every weight as a bfloat16 array, as in a model of that dtype.
 
     A backend whose `replay` gives None has its kernels called in turn, as the modules would.
     """
@@ -46,7 +48,7 @@ class Step(Table):
         "block": ("serial", "parallel", "output_gate"),
         "eps": (0.1, 1e-5),
         "scale": ("usual", 0.2),
-        "stored": ("same", "bfloat16", "float16"),
+        "stored": ("same", "bfloat16", "float16", "mixed"),
     }
     sizes = ("layers", "model", "mlp", "kv_heads", "group", "width", "past")
     reals = ("eps", "scale")
@@ -71,16 +73,19 @@ class Step(Table):
         """A compiled step may take only the plainest of Llamas."""
         plain = {name: self.plainest[name] for name in self.options}
         yield from (plain | model for model in _MODELS.values())
-        yield plain | _MODELS["SmolLM2-135M"] | {"stored": "bfloat16"}
+        yield from (plain | _MODELS["SmolLM2-135M"] | {"stored": stored} for stored in ("bfloat16", "mixed"))
         for name in self.sizes:
             yield plain | {name: self.dimensions[name][-1]}
+
+    def min_tolerance(self, row: Values) -> float:
+        return tolerance("forward", "bfloat16") if row["stored"] == "mixed" else 0.0
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         decoder, hosts = _Decoder(row), {}
         for number in decoder.weights:
             shape = decoder.shapes[number]
             host = trial.many(*shape, scale=shape[1] ** -0.5 if len(shape) == 2 else 0.3)
-            narrow = row["stored"] != "same" and len(shape) == 2
+            narrow = row["stored"].endswith("16") and len(shape) == 2
             hosts[f"weight {number}"] = trial.rounded(
                 host + (number in decoder.gains), row["stored"] if narrow else None
             )
@@ -94,7 +99,9 @@ class Step(Table):
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend, decoder = side.backend, _Decoder(row)
         weights = {number: a[f"weight {number}"] for number in decoder.weights}
-        written = [number for number, weight in weights.items() if row["stored"] == "same" or weight.ndim == 1]
+        if row["stored"] == "mixed" and backend.mixed_precision and "bfloat16" in backend.dtypes:
+            weights = {number: backend.cast(weight, backend.dtype("bfloat16")) for number, weight in weights.items()}
+        written = [n for n, weight in weights.items() if row["stored"] in ("same", "mixed") or weight.ndim == 1]
         for number, weight in weights.items():
             weights[number] = (
                 backend.copy(weight) if number in written else as_stored(side, weight, row["stored"], True)

@@ -10,7 +10,8 @@ from headwise._modules.module import Module
 from headwise._modules.storage import storable
 from headwise._op_type import OpType
 from headwise._ops.layout import split_heads
-from headwise._ops.linear import LinearOp
+from headwise._ops.linear import FusedLinearOp, LinearOp
+from headwise._stages import Role
 from headwise._tape import Tape, Value
 
 
@@ -55,3 +56,16 @@ def project_head(tape: Tape, pieces: Sequence[Linear], x: Value, head: int, head
         None if p is None else Value(p.stored_for(tape.backend)[rows, ...]) for p in (linear.weight, linear.bias)
     )
     return split_heads(tape, tape.apply(None, LinearOp(), x, weight, bias), 1)
+
+
+def run_projections(tape: Tape, x: Value, *layers: tuple[str, Module, Role | None]) -> list[Value]:
+    """`tape.run` on x for each name, layer and role. Where nothing could tell, linear layers run as one kernel."""
+    weights, biases = [], []
+    if tape.recording and not tape.keeps_everything and not any(each.sees_projections for each in tape.observers):
+        for _, layer, _ in layers:
+            if type(layer) is Linear and "wire" not in vars(layer) and layer.in_features == x.data.shape[-1]:
+                weights.append(layer.weight.stored_for(tape.backend))
+                biases.append(layer.bias and layer.bias.data)
+    if len(weights) == len(layers):
+        return tape.apply_many(None, FusedLinearOp(weights, biases), x)
+    return [tape.run(name, layer, x, role=role) for name, layer, role in layers]

@@ -21,7 +21,7 @@ from headwise._errors import ConfigError
 from headwise._modules.cache import Cache
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.layer import SoftmaxLayer, Span, head_sizes
-from headwise._modules.linear import Linear, project_head
+from headwise._modules.linear import Linear, project_head, run_projections
 from headwise._modules.memory import KeyValueCache, Memory
 from headwise._modules.norms import RMSNorm
 from headwise._modules.rope import RoPE
@@ -177,15 +177,16 @@ class MultiHeadAttention(SoftmaxLayer):
         other = self._memory(tape, span, memory, memory_padding_mask, relative_bias)
         visibility = self._visibility(tape, span, mask) if other is None else self._seen_of(tape, span, other, mask)
         x = span.without_pads(tape, x)  # (N, L, d_model)
-        asking = last_tokens(tape, x, last)  # (N, Lq, d_model)
+        last_x = last_tokens(tape, x, last)  # (N, Lq, d_model)
 
-        q = tape.run("q_proj", self.q_proj, asking, role=Role.QUERIES)  # (N, Lq, H * D)
-        q, k, v = self._own_heads(tape, span, q, x) if other is None else self._cross_heads(tape, span, q, other)
+        q, k, v = (
+            self._own_heads(tape, span, last_x, x) if other is None else self._cross_heads(tape, span, last_x, other)
+        )
         op = AttentionOp(self.scale, visibility, softcap=self.softcap, dropout=self._dropout(tape))
         context = self._attend(tape, op, q, k, v, per_head=(tape.parameter(self.sinks), relative_bias))  # (N, H, Lq, D)
         merged = merge_heads(tape, context)  # (N, Lq, H * D)
         if self.gate_proj is not None:
-            merged = tape.apply("gate", GateOp("sigmoid"), tape.run("gate_proj", self.gate_proj, asking), merged)
+            merged = tape.apply("gate", GateOp("sigmoid"), tape.run("gate_proj", self.gate_proj, last_x), merged)
         return self._project_out(tape, span, self.out_proj, merged)  # (N, Lq, d_model)
 
     def head_operands(self, tape: Tape, x: Value, side: int, head: int, positions: Any) -> dict[int, Value] | None:
@@ -205,15 +206,20 @@ class MultiHeadAttention(SoftmaxLayer):
         gate = {3: project_head(tape, [self.gate_proj], x, head, heads)} if self.gate_proj and not side else {}
         return {side: found, **gate}
 
-    def _heads(self, tape: Tape, q: Value, source: Value) -> tuple[Value, Value, Value]:
-        k = tape.run("k_proj", self.k_proj, source, role=Role.KEYS)  # (N, L, Hkv * D)
-        v = tape.run("v_proj", self.v_proj, source, role=Role.VALUES)
+    def _heads(self, tape: Tape, x: Value, source: Value) -> tuple[Value, Value, Value]:
+        """q comes from x, and k and v from `source`."""
+        keys, values = ("k_proj", self.k_proj, Role.KEYS), ("v_proj", self.v_proj, Role.VALUES)
+        if x is source:
+            q, k, v = run_projections(tape, x, ("q_proj", self.q_proj, Role.QUERIES), keys, values)
+        else:
+            q = tape.run("q_proj", self.q_proj, x, role=Role.QUERIES)  # (N, Lq, H * D)
+            k, v = run_projections(tape, source, keys, values)  # (N, L, Hkv * D)
         q = self._normed_heads(tape, q, self.num_heads, "q_norm", self.q_norm)  # (N, H, Lq, D)
         k = self._normed_heads(tape, k, self.num_kv_heads, "k_norm", self.k_norm)  # (N, Hkv, L, D)
         return q, k, split_heads(tape, v, self.num_kv_heads)
 
-    def _own_heads(self, tape: Tape, span: Span, q: Value, x: Value) -> tuple[Value, Value, Value]:
-        q, k, v = self._heads(tape, q, x)
+    def _own_heads(self, tape: Tape, span: Span, x: Value, source: Value) -> tuple[Value, Value, Value]:
+        q, k, v = self._heads(tape, x, source)
         if self.rope is not None:
             positions = span.positions_for(self.rope)
             q = tape.run("rope_q", self.rope, q, positions=positions[..., -span.queries :])
@@ -222,11 +228,11 @@ class MultiHeadAttention(SoftmaxLayer):
             k, v = span.cache._extend(tape, span.real_keys, k, v)  # (N, Hkv, cached + L, D)
         return q, k, v
 
-    def _cross_heads(self, tape: Tape, span: Span, q: Value, memory: Memory) -> tuple[Value, Value, Value]:
+    def _cross_heads(self, tape: Tape, span: Span, x: Value, memory: Memory) -> tuple[Value, Value, Value]:
         if (source := memory.without_pads(tape)) is None:
-            k, v = map(Value, span.cache._live())
+            q, (k, v) = tape.run("q_proj", self.q_proj, x, role=Role.QUERIES), map(Value, span.cache._live())
             return self._normed_heads(tape, q, self.num_heads, "q_norm", self.q_norm), k, v
-        q, k, v = self._heads(tape, q, source)
+        q, k, v = self._heads(tape, x, source)
         if span.cache is not None:
             span.cache._keep(tape, memory, k, v)
         return q, k, v

@@ -1,5 +1,7 @@
 """`x W^T + b`, and its four relevance rules (Montavon et al. 2019, in the signed forms that zennit defines)."""
 
+from collections.abc import Sequence
+
 from headwise._op import Op, Signals, Walk
 from headwise._tape import Tape
 from headwise.backend import Array, Backend
@@ -34,6 +36,20 @@ class LinearOp(Op):
             return x * backend.linear_backward(walk.over(relevance, z), self.weight), None, None
         rules = _SignedRules(walk, x, backend.widen(self.weight), None if bias is None else backend.widen(bias))
         return getattr(rules, config.rule)(relevance), None, None
+
+
+class FusedLinearOp(Op):
+    """Several linear layers on one input, with constant weights. It serves the gradient form of relevance alone."""
+
+    def __init__(self, weights: Sequence[Array], biases: Sequence[Array | None]) -> None:
+        self.weights, self.biases = weights, biases
+
+    def forward(self, tape: Tape, x: Array) -> tuple[Array, ...]:
+        return tuple(tape.backend.fused_linear(x, self.weights, self.biases))
+
+    def modified_gradient(self, walk: Walk, *grads: Array | None) -> Signals:
+        reached = [index for index, grad in enumerate(grads) if grad is not None]
+        return (walk.backend.fused_linear_backward([grads[i] for i in reached], [self.weights[i] for i in reached]),)
 
 
 def gamma_signal(

@@ -23,6 +23,8 @@ class ArrayLibrary(ABC):
     xp: an array API namespace (2024.12 or later).
     device: what `xp`'s creation functions take as `device=`.
     dtypes: the float dtypes that modules may use.
+    mixed_precision: whether a 16-bit model has only its weights in 16 bits. Its activations are then float32, so a
+        forward kernel may get a float32 input with 16-bit weights.
     mutable: whether arrays can be assigned to.
     expected_failures: conformance cases that are known to fail, as `{pattern: reason}`. A pattern is read as
         `headwise conformance -k` reads it, and every case that it matches must fail.
@@ -32,6 +34,7 @@ class ArrayLibrary(ABC):
     xp: Any
     device: Any = None
     dtypes: tuple[str, ...] = ("float32", "float64")
+    mixed_precision: bool = False
     mutable: bool = True
     expected_failures: Mapping[str, str] = MappingProxyType({})
 

@@ -1,6 +1,6 @@
 """The kernels of a backend. Each default is the plain formula, so a backend gets fast one override at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -62,6 +62,15 @@ class Backend(DeltaRuleKernels):
         xp = self.xp
         d_x = xp.reshape(self.widen(grad), (-1, grad.shape[-1])) @ self.widen(weight)
         return self.cast(xp.reshape(d_x, (*grad.shape[:-1], -1)), grad.dtype)
+
+    def fused_linear(self, x: Array, weights: Sequence[Array], biases: Sequence[Array | None]) -> Sequence[Array]:
+        """`linear` for each of several layers that read one input, such as those of q, k and v."""
+        return [self.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+    def fused_linear_backward(self, grads: Sequence[Array], weights: Sequence[Array]) -> Array:
+        """The gradient of that input: the sum of `linear_backward` for each."""
+        first, *rest = map(self.linear_backward, grads[::-1], weights[::-1])
+        return sum(rest, first)
 
     def linear_weight_backward(self, grad: Array, x: Array) -> Array:
         """The gradient of W: `grad^T x`, summed over the leading axes."""

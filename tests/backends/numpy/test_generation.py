@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from headwise_models import load
+from headwise_models import Set, load
 from headwise_models._engines import native_generation
 from headwise_numpy._backend import NumpyBackend
 from headwise_numpy._program import Program
@@ -79,3 +79,17 @@ def test_every_step_equals_transformers(family, tmp_path, monkeypatch):
         monkeypatch.setattr(NumpyBackend, "replay", lambda *_: None)
     check("numpy")
     assert not calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_keeps_float32_activations_in_every_family(family, tmp_path):
+    config = getattr(transformers, f"{family}Config")(bos_token_id=None, eos_token_id=None, **FAMILIES[family])
+    save_random(lambda c: transformers.AutoModelForCausalLM.from_config(c).bfloat16(), config, tmp_path, noise=0.01)
+    half, full = (load(tmp_path, device="numpy", dtype=dtype) for dtype in ("bfloat16", "float32"))
+    assert half.logits([PROMPT]).dtype == np.float32
+    assert 1e-5 < relative_error(half.logits([PROMPT]), full.logits([PROMPT])) < 2e-2
+    for options in ({}, {"recompute": True}, {"edit": Set("layers.0.output", 0.5, tokens=[1])}):
+        assert relative_error(*(model.explain(PROMPT, target=3, **options).relevance for model in (half, full))) < 4e-2
+    tokens = half.generate(PROMPT, 4).token_ids
+    logits = full.logits([PROMPT + tokens])[0, -5:-1]
+    assert (logits.max(-1) - logits[range(4), tokens]).max() < 2e-2 * np.abs(logits).max()

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from headwise import ConfigError, Linear, Module, Parameter
-from headwise.ops import ActivationOp, AddOp, GateOp, Role, Tape, Value, narrow
+from headwise.ops import ActivationOp, AddOp, GateOp, Role, Tape, Value, narrow, run_projections
 from headwise.passes import takes
 
 # Networks are built with these, which costs no memory, and then filled from a checkpoint.
@@ -45,11 +45,12 @@ class MLP(Part):
         self.down_proj = Linear(hidden, width, bias, **BLANK)
 
     def wire(self, tape: Tape, x: Value) -> Value:
-        up, (units, output) = tape.run("up_proj", self.up_proj, x), self._roles  # (N, L, hidden)
+        units, output = self._roles
         if self.gate_proj is None:
+            up = tape.run("up_proj", self.up_proj, x)  # (N, L, hidden)
             hidden = tape.apply("activation", ActivationOp(self.activation), up, role=units)
         else:
-            gate = tape.run("gate_proj", self.gate_proj, x)
+            up, gate = run_projections(tape, x, ("up_proj", self.up_proj, None), ("gate_proj", self.gate_proj, None))
             hidden = tape.apply("activation", GateOp(self.activation), gate, up, role=units)
         return tape.run("down_proj", self.down_proj, hidden, role=output)  # (N, L, width)
 

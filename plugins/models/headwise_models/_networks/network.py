@@ -46,6 +46,7 @@ def run_network(
     """Run it on an array for each of its `inputs`. Their values go into `sources` first: a pass may end early."""
     sources, marked = [] if sources is None else sources, []
     for index, x in enumerate(arrays):
+        x = tape.backend.widen(x) if tape.backend.mixed_precision else x
         sources.append(tape.input(x, ("batch", *(["tokens"] if x.ndim == 3 else ["rows", "cols"]), "width"), index))
     for name, source in zip(network.inputs, sources, strict=True):
         marked.append(tape.apply(name, MarkOp(), source, role=Role.EMBEDDING))
@@ -68,7 +69,7 @@ def lookup(backend: Backend, table: Array, index: NDArray[np.integer[Any]]) -> A
     if isinstance(table, NarrowWeight):
         return backend.from_numpy(table.widened(index))
     rows = backend.xp.take(table, backend.from_numpy(index.ravel(), "int64"), axis=0)
-    return backend.xp.reshape(rows, (*index.shape, table.shape[1]))
+    return backend.xp.reshape(backend.widen(rows) if backend.mixed_precision else rows, (*index.shape, table.shape[1]))
 
 
 def positions_of(x: Value, padding: Padding | None) -> NDArray[np.int64]:

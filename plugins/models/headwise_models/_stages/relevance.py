@@ -30,6 +30,8 @@ class RelevanceSums(Observer):
         softmax: (N,) that each softmax, in attention or in a router, took in and did not pass on.
     """
 
+    sees_projections = False
+
     def __init__(self, rows: int, step: Callable[[], None]) -> None:
         self._rows, self._step = rows, step
         self.stages, self.softmax = list[StageSum](), list[Array]()
