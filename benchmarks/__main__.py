@@ -1,6 +1,7 @@
 """`python -m benchmarks`, from the root of a checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -19,13 +20,12 @@ _PACKAGES = {
     "lxt": (["transformers==4.57.6"], ["--no-deps", "lxt==2.1", "zennit==0.5.1"]),
     "transformer-lens": (["transformer-lens==4.5.0"],),
 }
-_AGAINST_LXT, _AGAINST_LLAMA = (
-    ("explain", "first", "memory", "command", "torch_counts", "any_torch_model"),
-    ("decode", "prompt"),
-)
+_AGAINST_LXT = ("explain", "bfloat16", "first", "memory", "command", "torch_counts", "any_torch_model")
+_AGAINST_LLAMA = ("decode", "prompt")
+_MODELS = ("generate", "footprint", "residual", "t5", "modernbert", "dataset", "patching", "edges")
+_MACHINES = ("uncompiled", "busy", "quota")
 _KERNELS = ("attention", "softcap", "window", "latent", "delta")
-_MODELS = ("generate", "footprint", "residual", "t5", "modernbert", "patching", "edges")
-_GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, *_MODELS, "quota", *_KERNELS, "growth", "long", "billion")
+_GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, *_MODELS, *_MACHINES, *_KERNELS, "growth", "long", "billion")
 
 
 @cache
@@ -49,10 +49,15 @@ def _environment(peer: str, given: str | None = None) -> str:
     "--output", type=Path, default=ROOT / "build" / "benchmarks", help="The folder for the JSON and the plot."
 )
 @click.option("--lxt-python", help="An interpreter that has LXT.  [default: one is set up in build/lxt]")
-def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
+@click.option(
+    "--tokens", type=click.Choice([16, 64, 128, 512, 2048]), multiple=True, help="Only these, in explain and bfloat16."
+)
+def main(groups: tuple[str, ...], output: Path, lxt_python: str | None, tokens: tuple[int, ...]) -> None:
     """Measure GROUPS, or all of them, and print a Markdown table. Exit status 1 means that a target was missed."""
     if not set(groups or _GROUPS).isdisjoint(_AGAINST_LLAMA) and not shutil.which("llama-bench"):
         raise click.UsageError(f"{' and '.join(_AGAINST_LLAMA)} need llama.cpp's llama-bench on the PATH")
+    os.environ.pop("OPENBLAS_CORETYPE", None)  # it holds NumPy to older kernels
+    subprocess.run([sys.executable, "-m", "headwise_numpy"], check=True)
     downloaded("135M")
     output.mkdir(parents=True, exist_ok=True)
     click.echo(f"{report.machine()}\n\n{report.HEADING}")
@@ -60,7 +65,8 @@ def main(groups: tuple[str, ...], output: Path, lxt_python: str | None) -> None:
     peers = dict.fromkeys(_AGAINST_LXT, lxt) | {"edges": partial(_environment, "transformer-lens")}
     for name in groups or _GROUPS:
         group: Callable[..., Iterator[rows.Row]] = getattr(rows, name)
-        for row in group(peers[name]) if name in peers else group():
+        lengths = tokens if name in ("explain", "bfloat16") else ()
+        for row in group(peers[name], *lengths) if name in peers else group():
             measured.append(row)
             click.echo(report.line(row))
             results = {"machine": report.machine(), "rows": list(map(asdict, measured))}

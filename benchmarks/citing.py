@@ -83,7 +83,7 @@ def main(parts: tuple[str, ...], every: int) -> None:
             lambda: model.explain_answer(ids[:174], ids[174:], per_token=False),
         )
         rows.append(("cite, against one summed explain_answer", f"{cite:.2f}x", "at most 1.3x"))
-        rows.append(("20 tokens one by one after 174, against summed", f"{each:.1f}x", "at most 5x"))
+        rows.append(("20 tokens one by one after 174, against summed", f"{each:.1f}x", ""))
     print_table(("measure", "found", "target"), rows)
 
 

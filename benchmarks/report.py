@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.rows import DEVICES, Row
+from benchmarks.comparisons import DEVICES, Row
 
 HEADING = "| work | against | numpy | torch | target | met |\n|---|---|---|---|---|---|"
 _COLOURS = {"numpy": "#0072b2", "torch": "#e69f00"}

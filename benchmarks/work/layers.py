@@ -29,7 +29,7 @@ def three_passes(device: str, name: str, batch: int, length: int) -> Work:
         layer.backward(y)
         layer.propagate_relevance(y)
 
-    passes(hw.asarray(normal(1, 384, 512), device=device))  # long enough to load compiled loops
+    passes(hw.asarray(normal(1, 384, 512), device=device))  # it loads the compiled kernels
     # What that left behind would be freed or reused, and hide a fifth of the memory of a short call.
     passes(hw.asarray(normal(1, 64, 512), device=device))
     _buffers._idle.clear()

@@ -38,7 +38,7 @@ def _converted(model: str) -> Path:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     pairs = config["hidden_size"] // config["num_attention_heads"] // 2
     for name, tensor in load_file(source / "model.safetensors").items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE turns neighbouring channels
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbouring channels
             tensor = tensor.reshape(-1, 2, pairs, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
         own_name = names.get_name(name, try_suffixes=(".weight",))
         if tensor.ndim == 1:  # it takes norms in float32 alone

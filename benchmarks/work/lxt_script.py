@@ -13,21 +13,24 @@ from transformers import AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 
-def load(name: str) -> Any:
+def load(name: str, dtype: str = "float32") -> Any:
     # LXT imports torchvision for its ViT rules, which text does not need.
     stub = sys.modules["lxt.efficient.models.vit_torch"] = ModuleType("vit_torch")
     vars(stub).update(vision_transformer=stub, cp_LRP=SimpleNamespace())
     from lxt.efficient import monkey_patch
 
     monkey_patch(modeling_llama)
-    model = modeling_llama.LlamaForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
+    model = modeling_llama.LlamaForCausalLM.from_pretrained(
+        name, dtype=getattr(torch, dtype), attn_implementation="sdpa"
+    )
     return model.eval().requires_grad_(False)
 
 
-def explain(model: Any, ids: list[int]) -> list[float]:
+def explain(model: Any, ids: list[int], target: int | None = None) -> list[float]:
     embeddings = model.get_input_embeddings()(torch.tensor([ids])).requires_grad_()
-    model(inputs_embeds=embeddings, use_cache=False, logits_to_keep=1).logits.max().backward()
-    relevance: list[float] = (embeddings * embeddings.grad).sum(-1)[0].tolist()
+    logits = model(inputs_embeds=embeddings, use_cache=False, logits_to_keep=1).logits
+    (logits.max() if target is None else logits[0, 0, target]).backward()
+    relevance: list[float] = (embeddings * embeddings.grad).float().sum(-1)[0].tolist()
     return relevance
 
 

@@ -4,11 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from benchmarks.contest import ROOT
 from benchmarks.work import Timed, Work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -16,7 +21,7 @@ PROMPT = "The Eiffel Tower is located in the city of"
 
 
 def explain_flops(length: int, model: str = MODEL, recompute: bool = False) -> float:
-    """Two products for each weight, and seven over the causal triangle. The last block runs for one token."""
+    """Two matmuls for each weight, and seven over the causal triangle. The last block runs for one token."""
     config = json.loads(Path(folder(model), "config.json").read_text())
     width, shared = config["hidden_size"], config["num_key_value_heads"] / config["num_attention_heads"]
     weights = width * (2 * width * (1 + shared) + 3 * config["intermediate_size"])
@@ -39,6 +44,11 @@ def file_size(model: str) -> int:
 
 def _ids(length: int) -> list[int]:
     return [int(token) for token in np.random.default_rng(0).integers(100, 20_000, length)]
+
+
+def passages() -> list[str]:
+    articles = json.loads((ROOT / "benchmarks" / "data" / "xquad_sample.json").read_text(encoding="utf-8"))["articles"]
+    return [passage for article in articles for passage in article["passages"]]
 
 
 def folder(model: str = MODEL) -> str:
@@ -73,6 +83,32 @@ def explain_lxt(length: int, warm: bool = False) -> Work:
     return lambda: lxt_script.explain(model, ids)
 
 
+def _explainer(who: str, dtype: str) -> Callable[[list[int], int], Any]:
+    """From a prompt and a target to the relevance. `who` is a device, or "LXT"."""
+    if who == "LXT":
+        from benchmarks.work import lxt_script
+
+        return partial(lxt_script.explain, lxt_script.load(folder(), dtype))
+    from headwise_models import load
+
+    model = load(MODEL, device=who, dtype=dtype)
+    return lambda ids, target: model.explain(ids, score="logit", target=target).relevance
+
+
+def explain_target(who: str, dtype: str, length: int) -> Work:
+    """The target is fixed, since rounding may change which token is the likeliest."""
+    return partial(_explainer(who, dtype), _ids(length), 1000)
+
+
+def explain_passages(who: str, dtype: str) -> Work:
+    """The token that follows the first 32 of each of eight passages."""
+    from tokenizers import Tokenizer
+
+    tokenizer, run = Tokenizer.from_file(f"{folder()}/tokenizer.json"), _explainer(who, dtype)
+    prompts = [tokenizer.encode(passage).ids for passage in passages()[:8]]
+    return lambda: [run(ids[:32], ids[32]) for ids in prompts]
+
+
 def _printed_relevance(*arguments: str) -> Work:
     command = [sys.executable, "-m", *arguments]
     return lambda: json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["relevance"]
@@ -80,6 +116,19 @@ def _printed_relevance(*arguments: str) -> Work:
 
 def command(device: str) -> Work:
     return _printed_relevance("headwise", "explain", folder(), PROMPT, "--score=logit", "--json", f"--device={device}")
+
+
+def command_without_kernels() -> Work:
+    """Afterwards it waits for the compiler, which would otherwise slow the next contender."""
+
+    def work() -> Timed:
+        with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
+            start, answer = time.perf_counter(), command("numpy")()
+            seconds = time.perf_counter() - start
+            subprocess.run([sys.executable, "-m", "headwise_numpy"], check=True)
+        return Timed(seconds, answer)
+
+    return work
 
 
 def command_lxt() -> Work:
@@ -93,11 +142,11 @@ def generate(device: str, count: int = 64) -> Work:
     return lambda: model.generate(_ids(32), count, stop_at_eos=False).token_ids
 
 
-def decode(device: str, name: str) -> Work:
+def decode(device: str, name: str, dtype: str = "float32") -> Work:
     """The 64 steps that follow a prompt of 32 tokens."""
     from headwise_models import load
 
-    model = load(name, device=device)
+    model = load(name, device=device, dtype=dtype)
 
     def work() -> Timed:
         tokens = model.stream(_ids(32), 65, stop_at_eos=False)
@@ -108,10 +157,10 @@ def decode(device: str, name: str) -> Work:
     return work
 
 
-def read_prompt(device: str, name: str) -> Work:
+def read_prompt(device: str, name: str, dtype: str) -> Work:
     from headwise_models import load
 
-    model = load(name, device=device)
+    model = load(name, device=device, dtype=dtype)
     return lambda: model.generate(_ids(512), 1).token_ids
 
 

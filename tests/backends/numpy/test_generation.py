@@ -11,7 +11,7 @@ from headwise_models import Set, load
 from headwise_models._engines import native_generation
 from headwise_numpy._backend import NumpyBackend
 from headwise_numpy._program import Program
-from support import float32_check
+from support import float32_check, relative_error
 from tiny_models import save_random
 
 STEPS, PROMPT = 48, [5, 9, 200, 31, 77, 140, 8]
