@@ -21,7 +21,8 @@ def passed(folder, *arguments):
 @pytest.mark.parametrize(
     ("arguments", "least"),
     [
-        ("numpy", 3500),
+        ("numpy --exclude sizes/*/bfloat16", 3500),
+        ("numpy -k sizes/kernel.*linear/*/bfloat16 --max-size 1024", 30),
         (f"reference {WRITTEN}", 1700),
         (f"torch {WRITTEN}", 3000),
         ("torch --quick -k sizes/kernel -k calls/", 100),
@@ -35,6 +36,6 @@ def test_the_cases_pass(arguments, least, tmp_path):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("device", ["reference", "torch", "example"])
+@pytest.mark.parametrize("device", ["reference", "numpy", "torch", "example"])
 def test_every_case_passes(device, tmp_path):
     assert passed(tmp_path, device) > 3500

@@ -144,7 +144,7 @@ def test_qk_norm_axis_and_offset(axis, expected):
         ({"rope": hw.RoPE(), "use_rope": False}, "use_rope"),
         ({"init": "he"}, "init"),
         ({"seed": -1}, "seed"),
-        ({"dtype": "bfloat16"}, "dtype"),
+        ({"dtype": "float16"}, "dtype"),
     ],
 )
 def test_bad_options_are_named(options, message):

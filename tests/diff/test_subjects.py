@@ -115,7 +115,7 @@ X = np.zeros((1, 3, 8))
     ("arguments", "options", "message"),
     [
         (("numpy", "nupmy"), {}, "name is unknown"),
-        (("numpy", "numpy:bfloat16"), {}, "dtype must be one of float32, float64 on device 'numpy'"),
+        (("numpy", "numpy:float16"), {}, "dtype must be one of float32, float64, bfloat16 on device 'numpy'"),
         (("float32", "bfloat16"), {}, "a device with an optional dtype"),
         ((hw.Linear(8, 8), X), {}, "a side must be"),
         (("numpy", "torch", hw.Linear(8, 8)), {}, "x is missing"),
