@@ -74,6 +74,10 @@ def _too_large(item: Sequence[ModelInput], needed: int, free: int, is_exact: boo
     what = f"a prompt of {count:,} tokens" if (count := sum(map(len, item))) else "this image"
     advice = "leave out exact=, which cannot recompute" if is_exact else "shorten it"
     return InsufficientMemoryError(
-        f"{what} needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {advice}, or use a smaller model "
+        f"{what} needs about {_size(needed)}, and {_size(free)} are free; {advice}, or use a smaller model "
         "or a device with more memory"
     )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
