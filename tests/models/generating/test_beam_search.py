@@ -49,11 +49,14 @@ def test_any_settings(pair, prompt, settings):
 
 
 def test_a_checkpoint_that_asks_for_beams_has_that_answer_explained(tmp_path):
-    peer, prompt = save_seq2seq("t5", tmp_path), [5, 9, 200, 31]
+    peer, prompt = save_seq2seq("bart", tmp_path), [5, 9, 200, 31]
     stored = {"num_beams": 4, "no_repeat_ngram_size": 1}
-    transformers.GenerationConfig(**stored, decoder_start_token_id=0, eos_token_id=1).save_pretrained(tmp_path)
+    transformers.GenerationConfig(
+        **stored, decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2
+    ).save_pretrained(tmp_path)
     model, expected = load(tmp_path), their_ids(peer, prompt, **stored)
     assert model.generate(prompt, 7, num_beams=1).token_ids != expected
-    assert model.generate(prompt, 7).token_ids == model.explain_answer(prompt, max_new_tokens=7).answer_ids == expected
+    assert model.generate(prompt, 7).token_ids == expected
+    assert model.explain_answer(prompt, max_new_tokens=7).answer_ids == expected[1:]  # the first is forced
     with pytest.raises(hw.HeadwiseError, match="num_beams"):
         model.generate(prompt, 7, temperature=1.0)
