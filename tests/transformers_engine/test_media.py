@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 
 import headwise as hw
-from headwise_models import Explanation, ImageClassifier, ImageEmbedder, PromptError, load
+from headwise_models import AnswerExplanation, Explanation, ImageClassifier, ImageEmbedder, PromptError, load
 from models.checkpoints.random_models import perturb
-from support import relative_error
+from support import relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -171,3 +171,27 @@ def test_image_models_of_other_architectures(kind, tmp_path):
     assert whole.shape[1] / whole.shape[0] == 1.5
     assert not whole[:, [0, -1]].any()
     assert whole.sum() == pytest.approx(e.account.tokens, rel=1e-4)
+
+
+def test_the_commands_take_an_image_and_a_sound(hearing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PHOTO.save("photo.png")
+    soundfile.write("noise.wav", RNG.normal(size=8000) / 9, 8000)
+    (tmp_path / "sees").mkdir()
+    vision_language("Llava", tmp_path / "sees")
+    hearing[1].save_pretrained("hears")
+    transformers.WhisperProcessor(hearing[2], byte_tokenizer(tmp_path)).save_pretrained("hears")
+    for folder, text, media in (("sees", ["What?"], {"image": "photo.png"}), ("hears", [], {"audio": "noise.wav"})):
+        ((kind, file),), model = media.items(), load(folder)
+        said = json.loads(
+            run_command("generate", folder, *text, f"--{kind}", file, "--max-new-tokens", 3, "--json").stdout
+        )
+        assert said["token_ids"] == model.generate(*text or [None], 3, **media).token_ids
+        command = ["explain", folder, *text, f"--{kind}", file, "--generate", 3, "--html", "a.html", "--png", "a.png"]
+        e = AnswerExplanation.from_dict(json.loads(run_command(*command, "--json").stdout))
+        assert np.allclose(
+            e.media[0].relevance, model.explain_answer(*text, max_new_tokens=3, **media).media[0].relevance, atol=1e-5
+        )
+        assert "data:image/" in (tmp_path / "a.html").read_text()
+        assert run_command(*command).exit_code == 0
+    assert "reads no audio" in run_command("generate", "sees", "--audio", "noise.wav").stderr

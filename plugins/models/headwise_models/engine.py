@@ -29,7 +29,7 @@ from headwise_models._text.chat import ChatTemplate
 from headwise_models._text.chat_offsets import with_offsets
 from headwise_models._text.tokenizer import Tokens
 from headwise_models._text_tasks import text_parts
-from headwise_models._vision.images import open_picture
+from headwise_models._vision.images import open_image
 
 __all__ = [
     "IMAGE_DEFAULTS",
@@ -63,7 +63,7 @@ __all__ = [
     "Tokens",
     "Vocabulary",
     "observed_logits",
-    "open_picture",
+    "open_image",
     "text_parts",
     "with_offsets",
 ]

@@ -18,7 +18,7 @@ from headwise_models.engine import (
     TextSegment,
     Tokens,
     Vocabulary,
-    open_picture,
+    open_image,
     with_offsets,
 )
 from headwise_transformers._audio import audio_segment
@@ -87,7 +87,7 @@ class VisionLanguageProcessor(TextProcessor):
     def _processed(
         self, contents: Sequence[str], render: Callable[[Sequence[str]], str], given: Sequence[Any]
     ) -> ModelInput:
-        vocabulary, images, text = self.vocabulary, [*map(open_picture, given)], render(contents)
+        vocabulary, images, text = self.vocabulary, [*map(open_image, given)], render(contents)
         tokenizer = vocabulary.tokenizer_for("the prompt")
         if tokenizer.exceeds(text, vocabulary.context_length):
             raise vocabulary.too_long("the prompt", f"{len(text)} characters")
@@ -239,7 +239,7 @@ class MediaSourceProcessor(Seq2SeqProcessor):
         def process(image: Any) -> dict[str, Any]:
             return as_arrays(self._extractor(images=[image], return_tensors="pt"))
 
-        image = open_picture(given)
+        image = open_image(given)
         return ModelInput(
             (image_segment(image, self._patch, lambda other: process(other)["pixel_values"]),), process(image)
         )

@@ -1,5 +1,6 @@
 """From what a user gives `load` to a pipeline: the task, and the processor and head that go with it."""
 
+import json
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -150,7 +151,7 @@ def _their_processor(runner: Runner, request: LoadRequest, files: Sequence[Files
 
 
 def _pipeline(name: str, runner: Runner, theirs: Any) -> Pipeline:
-    config, task = runner.config, runner.task
+    config, task, tokenizer = runner.config, runner.task, getattr(theirs, "tokenizer", theirs)
     labels = [str(config.id2label[index]) for index in range(config.num_labels)] if task.endswith("classifier") else []
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     patch = patch if isinstance(patch := getattr(vision, "patch_size", None), int) else 8
@@ -163,29 +164,26 @@ def _pipeline(name: str, runner: Runner, theirs: Any) -> Pipeline:
     if task.startswith("image"):
         side = side if isinstance(side := getattr(vision, "image_size", None), int) else 224
         processor, ids, context = WholeImageProcessor(extractor, patch, side), [], 0
-        head, defaults = LabelHead(labels, config.problem_type) if labels else SimilarityHead(), dict(IMAGE_DEFAULTS)
+        head = LabelHead(labels, config.problem_type) if labels else SimilarityHead()
     else:
-        vocabulary, defaults = _vocabulary(runner, getattr(theirs, "tokenizer", theirs)), {}
-        ids, context = _ordinary_ids(runner, vocabulary), vocabulary.context_length
+        vocabulary = _vocabulary(runner, tokenizer)
+        ids, context, head = _ordinary_ids(runner, vocabulary), vocabulary.context_length, NextTokenHead(vocabulary)
         if runner.body.main_input_name != "input_ids" and task == "encoder-decoder":
             start = _decoder_prompt(runner)[0]
-            processor, head = (
-                MediaSourceProcessor(vocabulary, extractor, patch, start, partial(_start_of, runner)),
-                NextTokenHead(vocabulary),
-            )
-            defaults = {"gamma": IMAGE_DEFAULTS["gamma"] if "image" in processor.arguments else _AUDIO_GAMMA}
+            processor = MediaSourceProcessor(vocabulary, extractor, patch, start, partial(_start_of, runner))
         elif task == "language model" and getattr(theirs, "image_processor", None) is not None:
-            processor, head = (
-                VisionLanguageProcessor(vocabulary, name, theirs, patch, ids[:7]),
-                NextTokenHead(vocabulary),
-            )
-            defaults = {"gamma": IMAGE_DEFAULTS["gamma"]}
+            processor = VisionLanguageProcessor(vocabulary, name, theirs, patch, ids[:7])
         else:
-            processor, head = _text_parts(name, runner, vocabulary, getattr(theirs, "tokenizer", theirs), labels, ids)
-    facts = (
-        getattr(theirs, "chat_template", None),
-        getattr(getattr(theirs, "backend_tokenizer", None), "get_vocab_size", int)(),
-    )
+            processor, head = _text_parts(name, runner, vocabulary, tokenizer, labels, ids)
+
+    def digests(chats: bool, generates: bool) -> dict[str, str]:
+        settings = runner.body.generation_config if generates else None
+        template, inner = getattr(theirs, "chat_template", None), getattr(tokenizer, "backend_tokenizer", None)
+        # A call of the tokenizer leaves its padding and truncation behind.
+        rules = inner and {k: v for k, v in json.loads(inner.to_str()).items() if k not in ("padding", "truncation")}
+        return {"checkpoint": digest(runner, template, rules, settings)}
+
+    reads_media = task.startswith("image") or {"image", "audio"} & {*processor.arguments}
     return Pipeline(
         name=name,
         task=task,
@@ -193,14 +191,9 @@ def _pipeline(name: str, runner: Runner, theirs: Any) -> Pipeline:
         processor=processor,
         engine=TransformersEngine(runner, processor.example, ids, context),
         head=head,
-        digests=lambda chats, generates: {
-            "checkpoint": digest(runner, *facts, generates and runner.body.generation_config)
-        },
-        defaults=defaults,
+        digests=digests,
+        defaults=IMAGE_DEFAULTS if reads_media else {},
     )
-
-
-_AUDIO_GAMMA = 0.0
 
 
 def _text_parts(

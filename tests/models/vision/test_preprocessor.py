@@ -16,7 +16,7 @@ import headwise as hw
 from classifiers.restated import save_classifier
 from headwise_models import CheckpointError, PromptError, load
 from headwise_models._checkpoints.source import Source
-from headwise_models._vision.images import open_picture
+from headwise_models._vision.images import open_image
 from headwise_models._vision.patches import Patching
 from headwise_models._vision.preprocessor import Preprocessor
 from tiny_models import edit_json
@@ -30,7 +30,7 @@ ORIENTATION = 0x0112
 
 def reopened(path, image, **options):
     image.save(path, **options)
-    return np.asarray(open_picture(path), int)
+    return np.asarray(open_image(path), int)
 
 
 @pytest.mark.parametrize(
@@ -84,12 +84,12 @@ def test_a_rotated_photo_is_turned_upright_once(tmp_path, suffix, tag, stored):
     found = reopened(path, Image.fromarray(stored), exif=exif, **options)
     assert np.abs(found - RGB).max() <= JPEG_ERROR
     with Image.open(path) as opened:
-        assert (np.asarray(open_picture(open_picture(opened))) == found).all()
+        assert (np.asarray(open_image(open_image(opened))) == found).all()
 
 
 @pytest.mark.parametrize("array", [RGB, RGB / 255, RGB.astype(np.uint16) * 257, RGB.tolist(), torch.tensor(RGB)])
 def test_arrays(array):
-    assert (np.asarray(open_picture(array)) == RGB).all()
+    assert (np.asarray(open_image(array)) == RGB).all()
 
 
 @pytest.mark.parametrize(
@@ -105,20 +105,20 @@ def test_arrays(array):
 )
 def test_bad_arrays_are_refused(image, message):
     with pytest.raises(PromptError, match=message):
-        open_picture(image)
+        open_image(image)
 
 
 def test_bad_files_are_refused(tmp_path):
     with pytest.raises(hw.MissingFileError, match=r"absent\.jpg does not exist"):
-        open_picture(tmp_path / "absent.jpg")
+        open_image(tmp_path / "absent.jpg")
     with pytest.raises(hw.FileError, match="cannot read"):
-        open_picture(tmp_path)
+        open_image(tmp_path)
     path = tmp_path / "a.jpg"
     Image.fromarray(RGB).save(path)
     for content, message in [(path.read_bytes()[:-40], "truncated"), (b"", "not an image"), (b"%!PS-Adobe", "JPEG")]:
         path.write_bytes(content)
         with pytest.raises(hw.FormatError, match=message):
-            open_picture(path)
+            open_image(path)
 
 
 @pytest.mark.filterwarnings("error")
@@ -130,7 +130,7 @@ def test_an_oversized_picture_is_refused_from_its_header(tmp_path, side):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "a.png").write_bytes(png)
     with pytest.raises(PromptError, match="80,000,000"):
-        open_picture(tmp_path / "a.png")
+        open_image(tmp_path / "a.png")
 
 
 def preprocessor(folder, settings):
@@ -233,4 +233,4 @@ def test_without_rescaling_values_stay_as_they_were_given(tmp_path, white, resiz
     image = image if white == 255 else image / 255
     settings = {"do_rescale": False, "do_resize": resizes, "size": 8}
     expected = transformers.ViTImageProcessorPil(**settings)(image).pixel_values[0]
-    np.testing.assert_allclose(preprocessor(tmp_path, settings)(open_picture(image))[0], expected, atol=1e-6)
+    np.testing.assert_allclose(preprocessor(tmp_path, settings)(open_image(image))[0], expected, atol=1e-6)

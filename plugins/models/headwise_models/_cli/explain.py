@@ -10,10 +10,13 @@ from headwise.services import print_json
 from headwise_models._cli.dataset import dataset_options, run_dataset
 from headwise_models._cli.options import (
     chat_options,
+    check_media,
     check_outputs,
     conversation,
     ids_option,
     load_model,
+    media_arguments,
+    media_options,
     model_options,
     read_id,
     read_ids,
@@ -25,11 +28,11 @@ from headwise_models._cli.terminal import print_explanation
 from headwise_models._heads.base import SCORES
 from headwise_models._models.encoders import SentenceEmbedder
 from headwise_models._models.language import LanguageModel
-from headwise_models._models.vision import ImageClassifier
+from headwise_models._models.vision import ImageModel
 from headwise_models._results.explanation import BaseExplanation
-from headwise_models._vision.images import open_picture
 
 _METHOD = ("target", "contrast", "score", "attention", "residual_gamma", "recompute")
+_TRANSCRIPT_TOKENS = 128
 _FOR_EMBEDDERS = ("prompt_name", "pair_prompt_name")
 _PASSED_ON = ("template_args", "answer", "settings", "attention_maps", "pair", "at", "token_type_ids", *_FOR_EMBEDDERS)
 _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate", "settings", "span")
@@ -40,8 +43,10 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @click.argument("text", required=False)
 @ids_option
 @chat_options
-@click.option("--image", metavar="FILE", help="A picture to explain in place of TEXT, for an image classifier.")
-@click.option("--pair", metavar="TEXT", help="A second text: a passage to rank, a hypothesis, a question's context.")
+@media_options
+@click.option(
+    "--pair", metavar="TEXT", help="A passage to rank, a hypothesis, a question's context; or a second image."
+)
 @click.option(
     "--token-type-ids", type=int, metavar="N", help="Give every token this type, even after a typed separator."
 )
@@ -64,7 +69,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 )
 @click.option("--attention", type=click.Choice(ATTENTION_RULES), default="attnlrp", show_default=True, help="The rule.")
 @click.option("--residual-gamma", type=float, help="The residual rule's strength, such as 1; 0 is off.")
-@click.option("--gamma", type=float, help="For --image: the gamma rule's strength; 0 is off.  [default: 0.25]")
+@click.option("--gamma", type=float, help="The gamma rule's strength, for an image or a sound; 0 is off.")
 @click.option("--recompute", is_flag=True, help="Save memory by running each block twice.")
 @click.option("--words", is_flag=True, help="Show whole words in place of tokens.")
 @click.option("--account", is_flag=True, help="Show how much of the score reached the tokens, and what took the rest.")
@@ -86,28 +91,25 @@ def explain_command(**given: Any) -> None:
       headwise explain distilbert/distilgpt2 --input in.csv --output out.jsonl
       headwise explain dslim/bert-base-NER "She flew to Paris." --at Paris
       headwise explain google/vit-base-patch16-224 --image cat.jpg --png why.png
+      headwise explain openai/whisper-tiny --audio speech.wav --html page.html
     """
+    if given["audio"] is not None and not _is_answer(given) and given["target"] is None and not given.get("activation"):
+        given["generate"] = _TRANSCRIPT_TOKENS
     _check_combinations(given)
     if given["at_index"] is not None:
         given["at"] = given["at_index"]
     if given["dataset"] is not None:
         _explain_dataset(given)
         return
-    check_outputs({"--html": given["html"], "--png": given["png"]}, {"--image": given["image"]})
-    if given["image"] is None:
-        _explain_text(given)
-    else:
-        _explain_image(given)
+    check_outputs({"--html": given["html"], "--png": given["png"]}, {f"--{n}": given[n] for n in ("image", "audio")})
+    _explain_one(given)
 
 
 def _check_combinations(given: dict[str, Any]) -> None:
     if given["dataset"] is not None:
-        refuse("is for one prompt, and does not go with --input", "text", "image", "html", "png")
-    if given["image"] is None:
-        refuse("needs --image", "gamma")
-    else:
-        refuse("does not go with --image", "text", "ids", "words", "attention_maps", "pair")
-        refuse("does not go with --image", "at", "at_index", *_FOR_EMBEDDERS, *_FOR_LANGUAGE_MODELS)
+        refuse("is for one prompt, and does not go with --input", "text", "image", "audio", "html", "png")
+    if given["image"] is None and given["audio"] is None:
+        refuse("needs --image or --audio", "gamma")
     if given["at"] is not None:
         refuse("does not go with --at", "at_index")
     if given["ids"]:
@@ -139,22 +141,18 @@ def _explain_dataset(given: dict[str, Any]) -> None:
     run_dataset(given["model"], given["dataset"], device=given["device"], dtype=given["dtype"], **options)
 
 
-def _explain_image(given: dict[str, Any]) -> None:
-    picture = open_picture(given["image"])
+def _explain_one(given: dict[str, Any]) -> None:
+    media, chat = media_arguments(given), given["chat"] or given["template_args"] is not None
+    text = None if media and given["text"] is None else read_prompt(given["text"], given["ids"])
+    prompt: Any = conversation(text or "", chat, given["system"]) or None
+    options = _chosen(given, "gamma", *_PASSED_ON, *_METHOD)
     model = load_model(given["model"], device=given["device"], dtype=given["dtype"])
-    if not isinstance(model, ImageClassifier):
-        raise ConfigError(f"{model.name} reads text, so it takes TEXT and not --image")
-    explanation = model.explain(picture, **_chosen(given, "gamma", *_METHOD))
-    _show(explanation, given)
-
-
-def _explain_text(given: dict[str, Any]) -> None:
-    chat = given["chat"] or given["template_args"] is not None
-    prompt = conversation(read_prompt(given["text"], given["ids"]), chat, given["system"])
-    options = _chosen(given, *_PASSED_ON, *_METHOD)
-    model = load_model(given["model"], device=given["device"], dtype=given["dtype"])
-    if isinstance(model, ImageClassifier):
-        raise ConfigError(f"{model.name} classifies pictures, so it takes --image FILE and not a text")
+    if isinstance(model, ImageModel):
+        if "image" not in media:
+            raise ConfigError(f"{model.name} reads only images, so it takes --image FILE")
+        refuse(f"does not go with {model.name}, which reads only images", "text", "ids", "words", "attention_maps")
+        prompt = media.pop("image")
+    check_media(model, media)
     if not isinstance(model, LanguageModel):
         refuse(f"needs a language model, and {model.name} is a {model.pipeline.task}", *_FOR_LANGUAGE_MODELS)
     if isinstance(model, SentenceEmbedder):
@@ -164,15 +162,15 @@ def _explain_text(given: dict[str, Any]) -> None:
     if "at" not in model.pipeline.arguments:
         refuse(f"needs a token classifier or a masked language model, and {model.name} is neither", "at", "at_index")
     if "pair" not in model.pipeline.arguments:
-        refuse(f"needs a model that reads two texts, and {model.name} is a language model", "pair")
+        refuse(f"needs a model that reads two texts, and {model.name} is a {model.pipeline.task}", "pair")
 
     if given["generate"] is not None:
         options["max_new_tokens"] = given["generate"]
     evidence: BaseExplanation
     if isinstance(model, LanguageModel) and _is_answer(given):
-        evidence = model.explain_answer(prompt, per_token=not given["span"], **options)
+        evidence = model.explain_answer(prompt, per_token=not given["span"], **options, **media)
     else:
-        evidence = model.explain(prompt, **options)
+        evidence = model.explain(prompt, **options, **media)
     _show(evidence, given)
 
 

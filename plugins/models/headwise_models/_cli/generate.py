@@ -9,9 +9,12 @@ from headwise import ConfigError
 from headwise.services import print_json, printable
 from headwise_models._cli.options import (
     chat_options,
+    check_media,
     conversation,
     ids_option,
     load_model,
+    media_arguments,
+    media_options,
     model_options,
     read_prompt,
     setting_option,
@@ -31,20 +34,24 @@ from headwise_models._models.language import LanguageModel
 @setting_option
 @ids_option
 @chat_options
+@media_options
 def generate_command(
     model: str, text: str | None, device: str | None, dtype: str, as_json: bool, ids: bool, **options: Any
 ) -> None:
     """Continue TEXT with MODEL, printing tokens as they come."""
-    prompt = conversation(read_prompt(text, ids), options.pop("chat"), options.pop("system"))
+    media = media_arguments({name: options.pop(name) for name in ("image", "audio", "language")})
+    given = "" if media and text is None else read_prompt(text, ids)
+    prompt = conversation(given, options.pop("chat"), options.pop("system")) or None
     settings = options.pop("settings") or {}
-    if taken := [name for name in settings if name in (*options, "prompt", "chat")]:
+    if taken := [name for name in settings if name in (*options, "prompt", "chat", "image", "audio", "language")]:
         raise ConfigError(f"--setting does not take {taken[0]}, which has an option of its own; see --help")
-    options |= settings
+    options |= settings | media
     loaded = load_model(model, device=device, dtype=dtype)
     if not isinstance(loaded, LanguageModel):
         raise ConfigError(
             f"{loaded.name} is a {loaded.pipeline.task}, so it cannot generate text; try `headwise explain`"
         )
+    check_media(loaded, media)
     if as_json:
         print_json(asdict(loaded.generate(prompt, **options)))
         return

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from headwise import ConfigError, FileError
+from headwise import ConfigError, FileError, MissingFileError
 from headwise.services import device_option, json_option
 from headwise_models._datasets.prompt_file import parse_ids
 from headwise_models._errors import PromptError
 from headwise_models._loading.load import load
 from headwise_models._models.by_task import AnyModel
 from headwise_models._processors.text import Prompt
+from headwise_models._vision.images import open_image
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_INPUT_BYTES = 1 << 24
@@ -81,6 +82,29 @@ def chat_options(command: _F) -> _F:
     chat = click.option("--chat", is_flag=True, help="Put TEXT into the model's chat template, as a user's message.")
     system = click.option("--system", help="A system message to go before it. It implies --chat.")
     return chat(system(template_option(command)))
+
+
+def media_options(command: _F) -> _F:
+    """--image, --audio and --language."""
+    image = click.option("--image", metavar="FILE", help="An image, with TEXT or in its place.")
+    audio = click.option("--audio", metavar="FILE", help="A sound in WAV, FLAC, Ogg or MP3, in place of TEXT.")
+    language = click.option("--language", help="That of --audio, such as en.  [default: the model detects it]")
+    return image(audio(language(command)))
+
+
+def media_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those three, for the model. A file that cannot be read is refused before a model is loaded."""
+    if given["audio"] is None:
+        refuse("needs --audio", "language")
+    elif not _real(given["audio"]).is_file():
+        raise MissingFileError(f"the sound {given['audio']} does not exist")
+    found = {name: given[name] for name in ("image", "audio", "language") if given[name] is not None}
+    return found | {"image": open_image(found["image"])} if "image" in found else found
+
+
+def check_media(model: AnyModel, media: Mapping[str, Any]) -> None:
+    if unread := [name for name in media if name not in model.pipeline.arguments]:
+        raise ConfigError(f"--{unread[0]} does not go with {model.name}, which reads no {unread[0]}")
 
 
 def refuse(reason: str, *names: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from headwise import LRPConfig
+from headwise import ConfigError, LRPConfig
 from headwise.backend import Array, Backend
 from headwise.ops import Keep, MarkOp, Observer, Pass, Stage, Tape
 from headwise_models._arrays import Floats
@@ -128,20 +128,20 @@ class Engine(ABC):
     def check_causal(self, prompt: ModelInput) -> None:  # noqa: B027
         """Refuse a prompt after which an output would see later tokens, since an answer is scored in one pass."""
 
-    @abstractmethod
     def generate(self, request: GenerationRequest) -> Iterator[NewToken]:
         """It checks the settings at once, and makes tokens as they are asked for."""
+        raise ConfigError(f"the {self.name} engine has no generate")
 
-    @abstractmethod
     def lens(self, call: Call, catalog: Catalog, position: int) -> dict[int, Floats]:
         """By layer, the outputs (width,) of one row if the blocks after that layer were left out."""
+        raise ConfigError(f"the {self.name} engine has no lens")
 
-    @abstractmethod
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """A copy of every weight on the host."""
+        raise ConfigError(f"the {self.name} engine has no state_dict")
 
-    @abstractmethod
-    def head_weights(self, layer: int) -> HeadWeights: ...
+    def head_weights(self, layer: int) -> HeadWeights:
+        raise ConfigError(f"the {self.name} engine has no head_weights")
 
 
 def observed_logits(backend: Backend, logits: Array, call: Call) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from headwise_models._errors import PromptError
 from headwise_models._inputs import MediaSegment, ModelInput
 from headwise_models._processors.base import Processor
-from headwise_models._vision.images import open_picture
+from headwise_models._vision.images import open_image
 from headwise_models._vision.patches import Patching
 from headwise_models._vision.preprocessor import Preprocessor
 
@@ -28,7 +28,7 @@ class ImageProcessor(Processor):
     def __call__(self, prompt: Any, *, image: Any = None, **_: Any) -> ModelInput:
         if (prompt is None) == (image is None):
             raise PromptError("this model reads one image, and no text")
-        return self.process(open_picture(image if prompt is None else prompt))
+        return self.process(open_image(image if prompt is None else prompt))
 
     def example(self) -> ModelInput:
         return self(np.zeros((*self._image_size, 3), np.uint8))

@@ -21,7 +21,7 @@ WHITE = "headwise.white"  # a key of `Image.info`: 1 if the image was given as f
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands some others to outside programs
 
 
-def open_picture(image: object) -> Image:
+def open_image(image: object) -> Image:
     """An RGB copy of a file, a Pillow image, or an array (rows, cols) or (rows, cols, 1 to 4 channels)."""
     from PIL import Image, UnidentifiedImageError
 
