@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,15 @@ def test_the_readme_lists_every_page_and_ci_runs_its_test_command():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [page.name for page in ROOT.glob("docs/*/*.md") if f"({name_of(page)})" not in readme] == []
     assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in readme
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        *("headwise", "headwise.backend", "headwise.functional", "headwise.ops", "headwise.plugins"),
+        *("headwise_models", "headwise_models.engine", "headwise_models.kit", "headwise_conformance", "headwise_torch"),
+    ],
+)
+def test_every_exported_name_is_in_a_doc(module):
+    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text(encoding="utf-8"))}
+    assert [name for name in import_module(module).__all__ if name not in words] == []

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from headwise import FormatError
-from headwise_models import AnswerExplanation, Explanation, ImageExplanation, PromptError, evaluate, load
+from headwise_models import (
+    AnswerExplanation,
+    Circuit,
+    Citation,
+    Explanation,
+    ImageExplanation,
+    PromptError,
+    Scores,
+    evaluate,
+    load,
+)
 from support import ROOT
 
 DATA = ROOT / "tests" / "data"
@@ -54,6 +64,15 @@ def test_what_the_first_release_wrote_opens_whole(name, kind, tmp_path):
     assert e.relevance_of("<2>") == e.relevance[1]
     with pytest.raises(PromptError, match="stored without offsets"):
         e.relevance_of((0, 1))
+
+
+@pytest.mark.parametrize("kind", [Citation, Scores, Circuit])
+def test_released_citations_scores_and_circuits_open_whole(kind, tmp_path):
+    name = kind.__name__.lower()
+    kind.load(DATA / "json_v1" / f"{name}.json").save(tmp_path / "again.json")
+    again = kind.load(tmp_path / "again.json")
+    assert_holds(again.to_dict(), released(name))
+    assert "<" in again._repr_html_()
 
 
 def test_todays_json_has_all_that_the_first_release_wrote():
