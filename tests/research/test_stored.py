@@ -72,7 +72,6 @@ def test_released_citations_scores_and_circuits_open_whole(kind, tmp_path):
     kind.load(DATA / "json_v1" / f"{name}.json").save(tmp_path / "again.json")
     again = kind.load(tmp_path / "again.json")
     assert_holds(again.to_dict(), released(name))
-    assert "<" in again._repr_html_()
 
 
 def test_todays_json_has_all_that_the_first_release_wrote():

@@ -48,10 +48,14 @@ def test_whispers_words_lie_in_the_order_in_which_they_are_spoken():
 
 
 def test_smolvlm_recomputes_its_tiles_when_memory_is_short(monkeypatch):
-    """Kept whole, the thirteen tiles of this photograph would take about 15 GB."""
-    monkeypatch.setattr(_backend.TorchBackend, "free_memory", lambda self: 6 << 30)
-    e = load(SMOLVLM).explain("Is this a woman? Answer yes or no.", image=PHOTO)
+    """Five tiles, which would take about 5 GB if they were kept whole."""
+    monkeypatch.setattr(_backend.TorchBackend, "free_memory", lambda self: 3 << 30)
+    model, runs = load(SMOLVLM, processor_kwargs={"size": {"longest_edge": 1024}}), []
+    model.pipeline.engine.runner.body.model.vision_model.encoder.layers[0].mlp.fc1.register_forward_hook(
+        lambda module, args, y: runs.append(len(y))
+    )
+    e = model.explain("Is this a woman?", image=PHOTO)
+    assert runs == [5, 5]
     rows, cols = e.image_relevance.shape
-    assert len(e.tokens) > 64 * 13
     assert relative_error(rows / cols, 600 / 512) < 0.05
     assert e.account.image == pytest.approx(e.image_relevance.sum(), rel=1e-3)
