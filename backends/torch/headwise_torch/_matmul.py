@@ -27,7 +27,7 @@ def prefers_onednn() -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.is_cpu and x.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
         rows = x.numel() // x.shape[-1]
-        if rows >= _FEW_ROWS.start and prefers_onednn():
+        if rows >= _FEW_ROWS.stop and prefers_onednn():
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
         if rows in _FEW_ROWS and torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
             columns = x.reshape(rows, -1).T  # with few rows, MKL is 1.5 times as fast with the weight on the left

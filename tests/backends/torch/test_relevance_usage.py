@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import create_selective_checkpoint_contexts as selective_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import headwise as hw
 from headwise_torch import Recording, as_torch_module, register_rule, relevance
@@ -96,6 +98,19 @@ def test_the_model_is_left_as_it_was_and_no_weight_gradient_is_computed(wrap):
     assert x.grad is None
     gradients = [torch.autograd.grad(score(each)(x), x)[0] for each in (model, before)]
     assert torch.equal(*gradients)
+
+
+def test_other_modes_and_saved_tensor_hooks_change_nothing():
+    model = encoder()
+    expected, selective = relevance(score(model), tokens()), partial(selective_contexts, [torch.ops.aten.addmm.default])
+    for context in (torch.device("cpu"), FlopCounterMode(display=False), torch.autograd.graph.save_on_cpu()):
+        with context:
+            assert relative_error(relevance(score(model), tokens()), expected) < 1e-12
+    for wrap in CHECKPOINTS:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+            assert relative_error(relevance(score(in_blocks(model, wrap)), tokens()), expected) < 1e-12
+    wrap = partial(CHECKPOINTS[0], context_fn=selective)
+    assert relative_error(relevance(score(in_blocks(model, wrap)), tokens()), expected) < 1e-12
 
 
 def test_a_buffer_that_the_model_writes_to_is_not_left_in_the_graph():

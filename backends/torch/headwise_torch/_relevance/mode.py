@@ -29,6 +29,10 @@ from headwise_torch._relevance.table import Entry, is_linear, is_product, look_u
 
 _DISPATCH_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+_is_excluded, _AUTOGRAD_KEY = (
+    torch._C._dispatch_tls_is_dispatch_key_excluded,
+    torch._C.DispatchKey.AutogradFunctionality,
+)
 _is_forward_mode_on = torch._C._is_fwd_grad_enabled
 
 
@@ -69,6 +73,8 @@ class RuleMode(RelevanceMode):
         if liveness.call and liveness.call.rule:
             return self._inside_a_rule(entry, func, args, kwargs, tensors)
         if not _is_grad_enabled() and tensors and not entry.differentiates:
+            if _is_excluded(_AUTOGRAD_KEY) and not torch.is_inference_mode_enabled():
+                return func(*args, **kwargs)  # a `__torch_dispatch__` calls it, from below autograd
             # `no_grad` saves memory, and says nothing of what a result depends on.
             with torch.inference_mode(False), torch.enable_grad():
                 return self._handle(entry, func, args, kwargs, tensors)
