@@ -291,6 +291,10 @@ class Cube(torch.autograd.Function):
         raise AssertionError("a Function's own backward gives the true gradient")
 
 
+class MaskedSoftmax(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.softmax(0).masked_fill_(x < 0, 0))
+
+
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, grad: -grad)
@@ -332,6 +336,8 @@ def test_the_rules_follow_a_functions_forward(mode):
     x = torch.randn(5)
     found = relevance(mode()(lambda x: Cube.apply(Reversal.apply(Cube.apply(x))).sum()), x)
     assert relative_error(found, x**9) < 1e-6
+    found = relevance(mode()(lambda x: MaskedSoftmax.apply(x).sum()), x)
+    assert relative_error(found, x * torch.func.grad(lambda x: x.softmax(0)[x >= 0].sum())(x)) < 1e-6
 
 
 @pytest.mark.parametrize("wrap", [plain, *CHECKPOINTS])

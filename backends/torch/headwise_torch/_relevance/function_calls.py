@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from headwise_torch._relevance.delta_rule import delta_rule, is_delta_rule
 from headwise_torch._relevance.lineage import next_index
-from headwise_torch._relevance.nodes import attach
+from headwise_torch._relevance.nodes import attach, unchanged
 from headwise_torch._relevance.operation import no_rule_message
 from headwise_torch._relevance.user_rules import UserRule, registered, registered_code
 
@@ -103,10 +103,11 @@ def _python_call(frame: FrameType) -> FunctionCall:
 
 def use_own_backward(output: Tensor, args: Sequence[Any], live: Sequence[bool]) -> None:
     """Call the Function's backward from a node of ours, so that no gradient goes on to a parameter among `args`."""
-    node: Any = output.grad_fn
+    follower: Any = attach(output.new_empty(0), [output], unchanged)  # it keeps the Function's node alive
     position, positions = output.output_nr, [index for index, is_live in enumerate(live) if is_live]
 
     def backward(grad: Tensor) -> Sequence[Tensor | None]:
+        node = follower.grad_fn.next_functions[0][0]
         grads = [
             grad if index == position else grad.new_zeros((), dtype=each.dtype).expand(each.shape)
             for index, each in enumerate(node._input_metadata)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from headwise import UnsupportedRuleError
 from headwise_torch._modes import RelevanceMode
-from headwise_torch._relevance import rules, user_rules
+from headwise_torch._relevance import layers, rules, user_rules
 from headwise_torch._relevance.function_calls import FunctionCall, has_rule
 from headwise_torch._relevance.lineage import Lineage, elementwise
 from headwise_torch._relevance.liveness import Liveness
@@ -126,6 +126,8 @@ class RuleMode(RelevanceMode):
         if target is not None:
             return self._apply_in_place(rule, op, target)
         result, lineage = rule(op)
+        if liveness.call and not liveness.call.is_checkpoint and rule in (layers.softmax, rules.piecewise_linear):
+            result = result.clone()  # autograd saves these results, and a Function's forward is free to write to them
         self._tag_results(result, lineage, tensors)
         return result
 
