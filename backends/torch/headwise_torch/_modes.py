@@ -50,7 +50,7 @@ def _untraced(function: Callable[[], None]) -> Any:
 
 
 def _accumulate_in_float32(undo: _Undo) -> None:
-    """By default cuBLAS may round the partial sums of a 16-bit product to 16 bits."""
+    """By default cuBLAS may round the partial sums of a 16-bit matmul to 16 bits."""
     matmul = _cuda.matmul
     for name in (*_REDUCTIONS, "allow_fp16_accumulation"):
         if getattr(matmul, name):
@@ -59,21 +59,21 @@ def _accumulate_in_float32(undo: _Undo) -> None:
 
 
 def _disable_tf32(undo: _Undo) -> None:
-    """No TF32 or bfloat16 in a float32 product. torch has an older switch for it too, and raises if they disagree."""
-    before = [products.fp32_precision for products in _MATMUL_BACKENDS]
+    """No TF32 or bfloat16 in a float32 matmul. torch has an older switch for it too, and raises if they disagree."""
+    before = [matmul.fp32_precision for matmul in _MATMUL_BACKENDS]
     if not _FULL_PRECISION.issuperset(before):
         _STRICT.was_loose = True
-        for products, precision in zip(_MATMUL_BACKENDS, before, strict=True):
-            undo.append(partial(_restore_precision, products, precision))
-            products.fp32_precision = "ieee"
+        for matmul, precision in zip(_MATMUL_BACKENDS, before, strict=True):
+            undo.append(partial(_restore_precision, matmul, precision))
+            matmul.fp32_precision = "ieee"
         undo.append(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
         torch.set_float32_matmul_precision("highest")
 
 
-def _restore_precision(products: Any, precision: str) -> None:
-    products.fp32_precision = "none"  # a setting that was inherited from `torch.backends` stays inherited
-    if products.fp32_precision != precision:
-        products.fp32_precision = precision
+def _restore_precision(matmul: Any, precision: str) -> None:
+    matmul.fp32_precision = "none"  # a setting that was inherited from `torch.backends` stays inherited
+    if matmul.fp32_precision != precision:
+        matmul.fp32_precision = precision
 
 
 def _disable_cudnn_attention(undo: _Undo) -> None:

@@ -23,7 +23,7 @@ class TorchStep(KernelByKernel):
     add, reshape = staticmethod(torch.add), staticmethod(torch.reshape)  # type: ignore[assignment]
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """As a batch of products, one for each thread: on AMD's processors, MKL gives a single one only one core."""
+        """As a batch of matmuls, one for each thread: on AMD's processors, MKL gives a single one only one core."""
         (rows, width), parts = weight.shape, torch.get_num_threads()
         if parts == 1 or weight.numel() < _MIN_SPLIT_SIZE or x.numel() != width or not weight.is_contiguous():
             return functional.linear(x, weight, bias)
@@ -45,13 +45,13 @@ class TorchStep(KernelByKernel):
         return (x * weight).mul_((torch.dot(flat, flat).item() / len(weight) + eps) ** -0.5)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-        """As a product with the step's rotation, which every layer shares."""
+        """As a matmul with the step's rotation, which every layer shares."""
         if (key := (id(cos), x.shape[-1], interleaved)) not in self._rotations:
             self._rotations[key] = self.backend.rope(torch.eye(x.shape[-1], dtype=x.dtype), cos, sin, interleaved)
         return x @ self._rotations[key]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, index: int, scale: float) -> Tensor:
-        """The query heads of a group are the rows of one product, so the cache is read once for each group."""
+        """The query heads of a group are the rows of one matmul, so the cache is read once for each group."""
         past = self.pasts[index]
         past.keys.narrow(2, past.stop, 1).copy_(k)
         past.values.narrow(2, past.stop, 1).copy_(v)

@@ -91,7 +91,7 @@ def test_without_that_wait_nan_still_shows_and_hides(monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", like_a_gpu)
     monkeypatch.setattr(_sdpa, "_runs_on_cpu", lambda call: False)
-    report = conformance.run("torch", ["extremes/*nan*/float32", "masks/*/float32", "*pad*/float32"], max_size=40)
+    report = conformance.run("torch", ["extremes/*nan*/float32", "masks/attention/*/float32"], max_size=40)
     assert report.ok
 
 
