@@ -98,7 +98,7 @@ def edges_transformer_lens() -> Work:
 
 
 def edges_transformer_lens_hooks(batch: int) -> Work:
-    """Edge attribution patching as EAP-IG does it: hooks fill a table of changes, and a product scores each reader."""
+    """Edge attribution patching as EAP-IG does it: hooks fill a table of changes, and a matmul scores each reader."""
     import torch
 
     model, tensors = _bridge().requires_grad_(False), _tensors("swap")
