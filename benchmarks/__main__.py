@@ -22,7 +22,7 @@ _PACKAGES = {
 }
 _AGAINST_LXT = ("explain", "bfloat16", "first", "memory", "command", "torch_counts", "any_torch_model")
 _AGAINST_LLAMA = ("decode", "prompt")
-_MODELS = ("generate", "footprint", "residual", "t5", "modernbert", "dataset", "patching", "edges")
+_MODELS = ("generate", "footprint", "residual", "t5", "modernbert", "dataset", "patching", "edges", "inside")
 _MACHINES = ("uncompiled", "busy", "quota")
 _KERNELS = ("attention", "softcap", "window", "latent", "delta")
 _GROUPS = (*_AGAINST_LXT, *_AGAINST_LLAMA, *_MODELS, *_MACHINES, *_KERNELS, "growth", "long", "billion")

@@ -277,6 +277,18 @@ def edges(transformer_lens: Callable[[], str]) -> Iterator[Row]:
     yield Row(f"{work}: first call", peer, figures, ratios, {})
 
 
+def inside() -> Iterator[Row]:
+    peers = {f"transformers with hooks, {15 * n} rows": Contender("inside.trace_transformers", (n,)) for n in (1, 4)}
+    yield _race("trace a fact in GPT-2, 12 layers by 15 tokens", _ours("inside.trace"), peers, {"best": 2}, 3)[0]
+    for length in (15, 256):
+        logit = {f"{d} logit": Contender("inside.explain", (d, length, None)) for d in DEVICES}
+        found = contest(_ours("inside.explain", length, "m3.n120") | logit, 9)
+        figures = {d: f"{_time(found[d])} to {_time(found[f'{d} logit'])}" for d in DEVICES}
+        ratios = {d: found[d].median / found[f"{d} logit"].median for d in DEVICES}
+        work = f"explain a neuron of GPT-2's layer 3, {length} tokens"
+        yield Row(work, "explaining the logit", figures, ratios, _each(0.5), True)
+
+
 def quota() -> Iterator[Row]:
     """As in a container whose BLAS has counted the whole machine's cores."""
     works = {
