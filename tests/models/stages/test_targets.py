@@ -131,6 +131,17 @@ def test_attention_weights_have_half_of_what_each_key_adds(tiny, device, options
     assert not model.explain(IDS, read=names, attention="cplrp").stage_relevance[names[1]].any()
 
 
+@pytest.mark.parametrize("kind", ["GPT2", "ViT"])
+def test_the_token_can_be_the_one_where_it_is_highest(tiny, kind):
+    model, prompts = tiny(kind), [PICTURE] if kind == "ViT" else [IDS, SHORT]
+    together = model.explain_batch(prompts, targets=[Activation("m1.n2", token="max")] * len(prompts))
+    for found, prompt in zip(together, prompts, strict=True):
+        token = model.run(prompt, read="m1.n2")["m1.n2"][0].argmax()
+        expected = model.explain(prompt, target=Activation("m1.n2", token=token))
+        assert (found.at, found.score) == (expected.at, pytest.approx(expected.score))
+        assert relative_error(found.relevance, expected.relevance) < EXACT
+
+
 def test_an_edit_before_the_target_has_its_own_share(tiny):
     e = tiny("GPT2").explain(IDS, target=Activation("embedding", unit=2), edit=Add("embedding", 0.5))
     assert (e.account.edits, e.account.positions, e.account.biases) == pytest.approx((0.5, 0, 0), abs=EXACT)

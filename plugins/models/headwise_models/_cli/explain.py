@@ -7,6 +7,7 @@ import click
 from headwise import ConfigError
 from headwise.passes import ATTENTION_RULES
 from headwise.services import print_json
+from headwise_models._cli.activation import activation_options
 from headwise_models._cli.dataset import dataset_options, run_dataset
 from headwise_models._cli.options import (
     chat_options,
@@ -79,6 +80,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @click.option("--html", metavar="FILE", help="Write an interactive page that works offline.")
 @click.option("--png", metavar="FILE", help="Write a picture.")
 @dataset_options
+@activation_options
 def explain_command(**given: Any) -> None:
     """Show which tokens of TEXT caused MODEL's next token, its whole answer, its label, or a likeness to --pair.
 
@@ -89,6 +91,7 @@ def explain_command(**given: Any) -> None:
       headwise explain distilbert/distilgpt2 "The Eiffel Tower is in" --heads
       headwise explain distilbert/distilgpt2 "Once upon a" --generate 8 --html page.html
       headwise explain distilbert/distilgpt2 --input in.csv --output out.jsonl
+      headwise explain distilbert/distilgpt2 "The Eiffel Tower is in" --stage m3.n120 --token max
       headwise explain dslim/bert-base-NER "She flew to Paris." --at Paris
       headwise explain google/vit-base-patch16-224 --image cat.jpg --png why.png
       headwise explain openai/whisper-tiny --audio speech.wav --html page.html
@@ -132,7 +135,8 @@ def _chosen(given: dict[str, Any], *names: str) -> dict[str, Any]:
     """Those of `names` that have a value, as the Python interface takes them."""
     contrast = read_ids if _is_answer(given) else read_id
     parsers = {"target": read_id, "contrast": contrast, "answer": read_ids} if given["ids"] else {}
-    return {n: parsers[n](given[n]) if n in parsers else given[n] for n in names if given[n] is not None}
+    chosen = {n: parsers[n](given[n]) if n in parsers else given[n] for n in names if given[n] is not None}
+    return chosen | {"target": given["activation"]} if given["activation"] and "target" in names else chosen
 
 
 def _explain_dataset(given: dict[str, Any]) -> None:

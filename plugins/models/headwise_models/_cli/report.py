@@ -13,7 +13,7 @@ from headwise_models._datasets.csv_reader import find_name
 from headwise_models._datasets.results import read_results
 from headwise_models._report.wording import listed, quoted, unfenced
 
-_MOST_TARGETS = _MOST_WORDS = 6
+_MOST_TARGETS = _MOST_WORDS = _MOST_ROWS = 6
 
 
 @click.command("report")
@@ -44,6 +44,8 @@ def report_command(
         print_json(report.to_dict())
         return
     lines = [report.lead, *report.notes]
+    if peaks := [f"row {n} at {quoted(peak.token)} ({peak.value:+.3g})" for n, peak in report.peaks[:_MOST_ROWS]]:
+        lines.append(f"The activation is highest in {listed(peaks)}.")
     for name, subject in report.subjects[:_MOST_TARGETS]:
         words = listed([f"{quoted(word.text)} ({word.rows})" for word in subject.strongest()[0][:_MOST_WORDS]])
         lines.append(f"Most strongly toward {name}: {words or 'no word'}.")

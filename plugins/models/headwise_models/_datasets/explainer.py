@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from headwise import ConfigError, LRPConfig, Module
 from headwise.ops import Rule
 from headwise_models._datasets.choices import CHOICE_OPTIONS, Choices
@@ -177,12 +179,18 @@ def _is_default(value: Any, default: Any) -> bool:
     return (value is False and default is None) or (isinstance(value, str | int | float) and value == default)
 
 
+def _digest(arrays: Sequence[Any]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Rule):
         return {"rule": type(value).__qualname__, **vars(value)}
     if isinstance(value, Module):
-        weights = b"".join(array.tobytes() for array in value.state_dict().values())
-        return {"module": type(value).__qualname__, "weights": hashlib.sha256(weights).hexdigest()[:32]}
+        arrays = [*value.state_dict().values(), np.array([json.dumps(getattr(value, "config", None), default=str)])]
+        return {"module": type(value).__qualname__, "weights": _digest(arrays)}
+    if isinstance(value, Activation) and value.direction is not None:  # every line holds this
+        return vars(value) | {"direction": _digest([value.direction])}
     if isinstance(value, LRPConfig):
         return value.to_dict()
     if isinstance(value, Mapping):

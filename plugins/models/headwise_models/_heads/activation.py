@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Activation:
     Args:
         stage: a name from `model.stages()`, or a circuit's name for a head or a neuron.
         head: where the stage has heads, the one that `unit` or `direction` is within. Without it they span all heads.
-        token: an index among the prompt's own tokens.
+        token: an index among the prompt's own tokens, or "max" for the one at which it is highest.
     """
 
     stage: str
@@ -30,7 +30,7 @@ class Activation:
     unit: int | None = None
     direction: Any = field(default=None, repr=False)
     head: int | None = None
-    token: int = -1
+    token: int | Literal["max"] = -1
 
     def __post_init__(self) -> None:
         if not isinstance(self.stage, str):
@@ -38,7 +38,8 @@ class Activation:
                 f"Activation takes the name of a stage, such as 'layers.0.output'; got {self.stage!r:.80}"
             )
         for name in ("unit", "head", "token"):
-            if (index := getattr(self, name)) is not None or name == "token":
+            index = getattr(self, name)
+            if not (isinstance(index, str) and index == "max") if name == "token" else index is not None:
                 if isinstance(index, bool) or not isinstance(index, Integral):
                     raise ConfigError(f"Activation: {name} must be one index, got {index!r:.80}")
                 object.__setattr__(self, name, int(index))
@@ -82,6 +83,8 @@ class ActivationHead(Head):
         stage, (model_input,) = self._entry.stage, inputs
         ids = model_input.decoder_input_ids if stage.source else model_input.input_ids
         count = (len(ids) or self._entry.shape[1]) if "tokens" in stage.axes else 1
+        if self._token == "max":
+            return ScoreRequest(self, inputs, range(-count, 0))
         if not -count <= self._token < count:
             raise PromptError(f"Activation({stage.name!r}): there is no token {self._token}; the prompt has {count}")
         position = self._token % count - count
@@ -90,9 +93,10 @@ class ActivationHead(Head):
     def score(self, request: ScoreRequest, outputs: Sequence[Floats], kind: str | None) -> Score:
         stage, model_input = self._entry.stage, request.inputs[0]
         end = len(model_input) if stage.source else len(model_input.input_ids)
-        at = [end + request.positions[0]] if end and "tokens" in stage.axes else []
-        value = float(outputs[0][0] @ self._weights)
-        return Score(request=request, kind="activation", value=value, weights=[self._weights[None]], at=at)
+        values, weights = outputs[0] @ self._weights, np.zeros(outputs[0].shape)
+        weights[best := int(values.argmax())] = self._weights
+        at = [end + request.positions[best]] if end and "tokens" in stage.axes else []
+        return Score(request=request, kind="activation", value=float(values[best]), weights=[weights], at=at)
 
     def name(self, index: int, model_input: ModelInput) -> str:
         return self._name

@@ -27,6 +27,7 @@ class DatasetReport:
         labels: by row, its label, its prediction, and whether they agree.
         confusions: how often each label was taken for each prediction, the commonest first.
         subjects: for each target, the commonest first, its rows and its strongest words.
+        peaks: if an activation is explained, the rows that excite it most, each with its number in the file.
     """
 
     def __init__(self, results: Iterable[tuple[Mapping[str, Any], Any]], name: str) -> None:
@@ -48,7 +49,7 @@ class DatasetReport:
         self.labels, self._notes = tally.labels()
         self._mistakes = {index: row[:2] for index, row in self.labels.items() if not row.is_right}
         self.confusions = Counter(self._mistakes.values()).most_common()
-        self.models = list(tally.models)
+        self.models, self.peaks = list(tally.models), [(self._numbers[peak.row], peak) for peak in tally.peaks]
         self.subjects = sorted(tally.subjects.items(), key=lambda pair: -pair[1].rows)
 
     @property
@@ -75,6 +76,11 @@ class DatasetReport:
             "accuracy": (labelled - len(self._mistakes)) / labelled if labelled else None,
             "mistakes": [self._numbers[index] for index in self._mistakes],
             "notes": self.notes,
+            **(
+                {"highest": [{"row": n, "score": p.value, "token": p.token} for n, p in self.peaks]}
+                if self.peaks
+                else {}
+            ),
         }
 
     def page(self, results: Iterable[Mapping[str, Any]], columns: Collection[str]) -> str:
@@ -93,6 +99,7 @@ class DatasetReport:
         """A row for each button of the page, and then mistakes and other rows in turn, from all over the file."""
         firsts = {pair: index for index, pair in reversed(self._mistakes.items())}
         wanted = [firsts[pair] for pair, _ in self.confusions[: _MOST["confusions"]]]
+        wanted += [peak.row for _, peak in self.peaks]
         for _, subject in self.subjects[: _MOST["subjects"]]:
             wanted += [word.first_row for side in subject.strongest() for word in side]
         others = [index for index in range(len(self._numbers)) if index not in self._mistakes]

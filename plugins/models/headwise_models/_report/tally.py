@@ -1,5 +1,6 @@
 """What the results of a dataset add up to: accuracy, mistakes, and the strongest words."""
 
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,8 @@ from headwise_models._text.labels import folded
 Words: TypeAlias = list[tuple[str, float]]
 _LISTED = 10
 _MOST_WORDS = 12
+_MOST_PEAKS = 10
+_TOKENS_BEFORE = 8  # a peak's own
 _WORTH_NAMING = 0.25  # of the strongest word's strength
 
 
@@ -56,6 +59,15 @@ class StrongWord(NamedTuple):
     first_row: int
 
 
+class Peak(NamedTuple):
+    """An activation's value in a row, with the `token` that it was read at and the text `before` that."""
+
+    value: float
+    row: int
+    before: str
+    token: str
+
+
 @dataclass
 class Subject:
     """The `rows` that explain one target. `words` has, by text and side, a relevance, a count of rows and the first."""
@@ -89,6 +101,7 @@ class Subject:
 class Tally:
     """Attributes:
     subjects: by what is explained, as it is named in a sentence.
+    peaks: if an activation is explained, the rows in which it is highest, from the highest down.
     """
 
     def __init__(self) -> None:
@@ -96,11 +109,16 @@ class Tally:
         self._predictions = list[_Prediction]()  # of each row that has a label
         self._names, self._ids = dict[str, str](), dict[int, str]()  # labels that were seen, by their folded names
         self._are_labels = self._has_all_labels = False
+        self.peaks = list[Peak]()
 
     def add(self, row: int, report: Report, label: Any) -> None:
         e, (toward, away) = report.evidence, report.leaders(report.whole)
         self.models[report.caption] = None
         self.subjects[sentences.subject_name(e)].add(row, toward + away)
+        if isinstance(e, Explanation) and e.target_kind == "activation":
+            at = e.at[0] if e.at else len(e.tokens) - 1
+            peak = Peak(e.score, row, "".join(e.tokens[:at][-_TOKENS_BEFORE:]), "".join(e.tokens[at : at + 1]))
+            self.peaks = heapq.nlargest(_MOST_PEAKS, [*self.peaks, peak], key=lambda each: each.value)
         unlabelled = ("", "-1") if getattr(e, "target_kind", "") == "label" and "-1" not in _names(e) else ("",)
         if label is not None and str(label).strip() not in unlabelled:
             self._note(row, e, label)
