@@ -160,8 +160,23 @@ def test_generation_changes_only_with_a_feature(case, device):
     assert model.run(IDS + new[:-1], read="logits", edit=edit)["logits"][0, 6:].argmax(axis=1).tolist() == new
 
 
-def test_a_16_bit_model_keeps_its_outputs_and_k_features():
-    sae, model = opened("layer_norm"), model_of("GPT2", "torch", "bfloat16")
+@pytest.mark.parametrize("case", ["heads", "neurons", "parallel", "centered"])
+@pytest.mark.parametrize("device", ["numpy", "torch"])
+def test_the_float32_kernels_agree(case, device):
+    sae = opened(case)
+    edit = [Apply(sae.stage, sae), Apply("a1.h1", hw.Linear(4, 4, seed=0)), Set(sae.features_stage, 0.5, units=1)]
+    read, family = [sae.features_stage, "a1.h1.*", "*.weights"], sae.config["model_name"]
+    found, expected = (
+        model.explain_batch([IDS, IDS[:3]], targets=[2, 2], edit=edit, read=read)[1]
+        for model in (model_of(family, device, "float32"), model_of(family))
+    )
+    assert relative_error(found.relevance, expected.relevance) < FLOAT32
+    assert all(relative_error(found.stage_relevance[name], x) < FLOAT32 for name, x in expected.stage_relevance.items())
+
+
+@pytest.mark.parametrize("device", ["numpy", "torch"])
+def test_a_16_bit_model_keeps_its_outputs_and_k_features(device):
+    sae, model = opened("layer_norm"), model_of("GPT2", device, "bfloat16")
     sae.load_state_dict(sae.state_dict() | {"W_enc": np.zeros((8, 12)), "b_enc": np.ones(12)})  # all are tied
     e = model.explain(IDS, edit=Apply(sae.stage, sae), read=sae.features_stage)
     assert e.score == pytest.approx(model.explain(IDS).score, rel=0.02)
