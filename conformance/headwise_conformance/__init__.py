@@ -11,16 +11,17 @@ if TYPE_CHECKING:
     from headwise_conformance._check_module import check_module
     from headwise_conformance._reports import load_report
     from headwise_conformance._results import Report, Result
-    from headwise_conformance._runner import run
+    from headwise_conformance._runner import check_attention, run
     from headwise_conformance._selection import cases
 
-__all__ = ["Case", "Report", "Result", "cases", "check_module", "load_report", "run"]
+__all__ = ["Case", "Report", "Result", "cases", "check_attention", "check_module", "load_report", "run"]
 
 _HOMES = {
     "Case": "_case",
     "Report": "_results",
     "Result": "_results",
     "cases": "_selection",
+    "check_attention": "_runner",
     "check_module": "_check_module",
     "load_report": "_reports",
     "run": "_runner",

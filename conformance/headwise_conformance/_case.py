@@ -22,7 +22,9 @@ GROUPS = (
     "determinism",
     "extremes",
     "sizes",
+    "values",
     "calls",
+    "model",
 )
 ALL = ("float32", "float64", "float16", "bfloat16")
 FULL_PRECISION = ("float32", "float64")
@@ -42,11 +44,13 @@ class Case:
     Attributes:
         name: `group/subject/.../dtype`. As a pattern, it selects this case alone.
         size: the longest length or width in it, by which a slow device can be given the small cases only.
+        table: the table whose kernels it calls directly, if any.
     """
 
     name: str
     size: int
     _check: Check = field(repr=False, compare=False)
+    table: str = field(default="", repr=False, compare=False)
 
     @property
     def group(self) -> str:
@@ -60,7 +64,7 @@ class Case:
 _registered: dict[str, Case] = {}
 
 
-def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Check], Check]:
+def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16, table: str = "") -> Callable[[Check], Check]:
     """Add the decorated check to the suite, as `name/dtype` for each dtype."""
 
     def register(check: Check) -> Check:
@@ -68,7 +72,7 @@ def case(name: str, dtypes: Sequence[str] = ALL, size: int = 16) -> Callable[[Ch
             full = f"{name}/{dtype}"
             if not _NAME.fullmatch(full) or full in _registered:
                 raise ValueError(f"a case's name must be new and match {_NAME.pattern}, got {full!r}")
-            _registered[full] = Case(full, size, check)
+            _registered[full] = Case(full, size, check, table)
         return check
 
     return register

@@ -15,8 +15,8 @@ from headwise.checks import scale_of
 from headwise.passes import Keep, Observer, Pass, Stage
 from headwise_conformance._case import Case
 from headwise_conformance._execution import attempt
-from headwise_conformance._results import Report, Result
-from headwise_conformance._trial import Host, Trial, shared_scales
+from headwise_conformance._results import Report
+from headwise_conformance._trial import Host, Trial, UnsupportedError, shared_scales
 
 _STEP = 1e-6
 _SAMPLES = 4  # elements of each array that are moved one at a time
@@ -24,10 +24,6 @@ _DIFFERENCES, _CONSERVED = 1e-5, 1e-6
 _BY_SAMPLE = {"padding_mask": 2, "memory_padding_mask": 2, "memory": 3, "mask": 4}  # the rank that has a batch axis
 # Ours, which may rightly keep a share: for a bias, a sink or a constant, or by the softmax rule.
 _MAY_ABSORB = (ops.AddOp, ops.AttentionOp, ops.LinearOp, ops.MultiplyOp, ops.SoftmaxOp)
-
-
-class _DoesNotApplyError(Exception):
-    pass
 
 
 def check_module(module: hw.Module, *inputs: Any, conserves: bool = True, **options: Any) -> Report:
@@ -61,8 +57,8 @@ def check_module(module: hw.Module, *inputs: Any, conserves: bool = True, **opti
         if x.dtype.kind not in "iuf" or not x.size or not np.isfinite(x).all():
             raise hw.ConfigError(f"input {index} must hold finite real numbers, got {x.dtype} of shape {x.shape}")
         for name, check in checks.items():
-            label = f"{name}/{type(module).__name__}/input.{index}"
-            results.append(_result(label, check, _Layer(clone, x.astype(float), given)))
+            label = f"{name}/{type(module).__name__}/input.{index}/float64"
+            results.append(attempt(backend, Case(label, 0, partial(check, _Layer(clone, x.astype(float), given)))))
     return Report(backend.name, results)
 
 
@@ -88,19 +84,6 @@ class _Layer:
 
     def has_relevance(self) -> bool:
         return bool(self.module.supports_lrp_rule("epsilon"))
-
-
-def _result(name: str, check: Callable[[_Layer, Trial], None], layer: _Layer) -> Result:
-    reasons = []
-
-    def run(trial: Trial) -> None:
-        try:
-            check(layer, trial)
-        except _DoesNotApplyError as reason:
-            reasons.append(str(reason))
-
-    found = attempt(layer.module.backend, Case(f"{name}/float64", 0, run))
-    return Result(found.name, "unsupported", reasons[0]) if reasons else found
 
 
 def _gradient(layer: _Layer, trial: Trial) -> None:
@@ -167,7 +150,7 @@ class _RelevanceBalance(Observer):
 def _relevance(conserves: bool, layer: _Layer, trial: Trial) -> None:
     """Under CP-LRP and with no biases, what arrives must reach the inputs, or be kept by one of our own ops."""
     if not layer.has_relevance():
-        raise _DoesNotApplyError("it has no epsilon rule")
+        raise UnsupportedError("it has no epsilon rule")
     module, arriving = layer.module, np.abs(output := layer.forward(trial)) * trial.uniform(*output.shape)
     module.zero_grad()
     usual = layer.reverse(trial, arriving, hw.LRPConfig())
@@ -217,13 +200,13 @@ def _relevance(conserves: bool, layer: _Layer, trial: Trial) -> None:
 def _cache(layer: _Layer, trial: Trial) -> None:
     x = layer.inputs["x"]
     if not hasattr(layer.module, "new_cache"):
-        raise _DoesNotApplyError("it has no new_cache()")
+        raise UnsupportedError("it has no new_cache()")
     try:
         layer.module.new_cache()
     except hw.ConfigError as refusal:
-        raise _DoesNotApplyError(str(refusal)) from None
+        raise UnsupportedError(str(refusal)) from None
     if x.ndim < 2 or (length := x.shape[1]) < 2:
-        raise _DoesNotApplyError("the input needs two tokens or more, on axis 1")
+        raise UnsupportedError("the input needs two tokens or more, on axis 1")
     whole, third = layer.forward(trial), max(length // 3, 1)
     for split in dict.fromkeys([(length,), (length - 1, 1), (1,) * min(length, 32), (third, 1, third)]):
         cache, parts, ends = (
@@ -248,7 +231,7 @@ def _batch(layer: _Layer, trial: Trial) -> None:
     """An input with one sample is given a second."""
     every = layer.inputs | layer.options
     if (x := every["x"]).ndim < 2:
-        raise _DoesNotApplyError("the input has no batch axis")
+        raise UnsupportedError("the input has no batch axis")
 
     def has_samples(name: str, value: Any) -> bool:
         return isinstance(value, np.ndarray) and value.ndim >= _BY_SAMPLE.get(name, 2) and len(value) == len(x)

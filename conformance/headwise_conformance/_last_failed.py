@@ -37,7 +37,14 @@ def recall(device: str) -> list[str]:
 def remember(device: str, report: Report) -> None:
     """Failures of earlier runs stay until a run has them again."""
     ran, before, path = {result.name for result in report.results}, recall(device), _path(device)
-    names = list(dict.fromkeys([*needed(report), *(name for name in before if name not in ran and by_name(name))]))
+    names = list(
+        dict.fromkeys(
+            [
+                *needed(report),
+                *(name for name in before if name not in ran and (by_name(name) or name.startswith("model/"))),
+            ]
+        )
+    )
     if names == before:
         return
     try:

@@ -1,61 +1,96 @@
-"""The rule by which `--quick` chooses its cases. It spends few shapes, since a backend may compile each one."""
+"""The rule by which `--quick` chooses its cases.
 
-from collections.abc import Iterable, Iterator
+A backend may compile each shape, while other values and options on a known shape cost little. So most cases are on the
+few shapes of each table's `typical` rows. Other shapes, and sequences of calls, are for the kernels that a backend
+has written itself: headwise's defaults neither branch on size nor keep anything between calls.
+"""
+
+from collections.abc import Iterator
 from functools import cache
-from itertools import cycle, islice
+from itertools import cycle, zip_longest
 
-from headwise_conformance._case import OPT_IN, Case, written
+from headwise_conformance._case import Case, written
 from headwise_conformance._covering import cheapest
-from headwise_conformance._row_cases import SEQUENCES, row_case
-from headwise_conformance._tables import TABLES
+from headwise_conformance._row_cases import SEQUENCES, WITH_LARGE, row_case, with_profiles
+from headwise_conformance._tables import KERNELS, TABLES
 from headwise_conformance._tables.table import Table, Values
+
+_MAX_REPEATED_COST = 50.0  # of a row whose calls are made many times
+_MAX_SIZE = 4  # of a case with values of its own
+_PHASES = 3  # a prompt, a prompt after a prefix and a step, or as many typical rows as there are
 
 
 @cache
-def quick_cases() -> list[Case]:
-    return list(dict.fromkeys([*_written(), *(case for table in TABLES.values() for case in _of_table(table))]))
+def quick_cases(own_kernels: frozenset[str] = frozenset(KERNELS)) -> list[Case]:
+    found = list(_written())
+    for table in TABLES.values():
+        is_own = not own_kernels.isdisjoint(table.kernels)
+        if is_own or table.kernels != ("replay",):  # without one, a step only calls the other kernels
+            found += _on_typical_shapes(table)
+        if is_own:
+            found += _on_other_shapes(table)
+    return list(dict.fromkeys(found))
 
 
 def _written() -> Iterator[Case]:
-    """The cases with values of their own, and each generic check once, on a small row.
-
-    Caches are left to their table, since every split of a sequence has other shapes.
-    """
-    seen = set()
+    """The array methods, the errors, and the extremes that are tiny or about 16 bits: each in its first dtype."""
+    first: dict[str, Case] = {}
     for case in written().values():
-        group, subject, *rest = case.name.split("/")
-        is_generic = "._checks." in getattr(case._check, "func", case._check).__module__
-        dtypes = ("float32", "float16") if group == "extremes" else ("float32",)
-        key = (group, *rest) if is_generic else case.name
-        wanted = subject.startswith("kernel.") if is_generic else group != "cache" and OPT_IN not in case.name
-        if wanted and case.dtype in dtypes and key not in seen:
-            seen.add(key)
+        first.setdefault(case.name.rpartition("/")[0], case)
+    for case in first.values():
+        is_cheap_extreme = case.group == "extremes" and (case.size <= _MAX_SIZE or case.dtype == "float16")
+        if is_cheap_extreme or case.group == "errors" or "/arrays/" in case.name:
             yield case
 
 
-def _of_table(table: Table) -> Iterator[Case]:
+def _on_typical_shapes(table: Table) -> Iterator[Case]:
+    """Every dtype, every profile in every phase, and every value of every option."""
     typical = [table.row(text) for text in table.typical]
     for dtype in table.dtypes:
-        yield from (row_case(table, row, dtype) for row in typical[: 1 if dtype == "float64" else None])
-    if table.family == "layer":
-        return
-    yield from (row_case(table, row, "float32") for row in _options(table, typical))
-    for check in SEQUENCES:
-        yield row_case(table, typical[0], "float32", check)
-    for row in (*_largest(table), *_corner(table)):
+        yield from (row_case(table, row, dtype) for row in typical[: None if dtype == "float32" else 1])
+    if table.family == "kernel":
+        rows = [*with_profiles(table, typical[:_PHASES]), *_with_options(table, typical)]
+        yield from (row_case(table, row, "float32") for row in rows)
+    if "float16" in table.dtypes and table.fast_paths:  # its range is the narrowest
+        rows = [*with_profiles(table, typical[:1]), *_with_options(table, typical[:1], 1)]
+        yield from (row_case(table, row, "float16") for row in rows if row["profile"] not in ("nan", "last_token"))
+
+
+def _on_other_shapes(table: Table) -> Iterator[Case]:
+    """Each kind of strides once, the sequences of calls, each size at its largest, and the first corner."""
+    strided = (case for case in written().values() if (case.group, case.table) == ("strides", table.name))
+    yield from {case.name.split("/")[-2]: case for case in strided if case.dtype == "float32"}.values()
+    typical = [table.row(text) for text in table.typical]
+    repeated = next((row for row in typical if table.cost(row) <= _MAX_REPEATED_COST), typical[0])
+    yield from (row_case(table, repeated, "float32", check) for check in SEQUENCES)
+    for row in (row for row in typical if table.cost(row) <= _MAX_REPEATED_COST):
+        yield from (row_case(table, row, "float32", check) for check in ("calls/in_place", "calls/varied"))
+    for row in map(table.row, table.large):
+        yield from (row_case(table, row, "float32", check) for check in WITH_LARGE)
+    corner = [table.plainest | part for part in table.corners[:1]]
+    for row in (*_largest(table), *corner, *_with_options(table, corner, 1)):
         yield row_case(table, row, "float32")
 
 
-def _options(table: Table, typical: list[Values]) -> Iterator[Values]:
-    """Each value of each option, on the typical rows in turn."""
-    turns = cycle(typical)
-    for name in table.options:
-        for value in table.dimensions[name][1:]:
-            yield from _first_allowed(table, (row | {name: value} for row in islice(turns, len(typical))))
+def _with_options(table: Table, rows: list[Values], count: int | None = None) -> Iterator[Values]:
+    """The first `count` values of each option that turn it on, on `rows` in turn.
+
+    Attention's fast paths ask that other options be off, so there each comes alone. Elsewhere they come together.
+    """
+    values = {name: table.dimensions[name][1:][:count] for name in reversed(table.options)}
+    if table.name == "attention":
+        changes = [{name: value} for name in values for value in values[name]]
+    else:
+        changes = [dict(zip(values, each, strict=True)) for each in zip_longest(*values.values())]
+    for row, change in zip(cycle(rows[:_PHASES] if table.name == "attention" else rows), changes):
+        for name, value in change.items():
+            if value is not None and table.allows(row | {name: value}):
+                row = row | {name: value}
+        yield row
 
 
 def _largest(table: Table) -> list[Values]:
-    """Each size at its largest. Sizes share a row while its cost stays within the table's limit."""
+    """Sizes share a row while its cost is within the table's limit."""
     rows: list[Values] = []
     for name in table.sizes:
         part = {name: max(table.dimensions[name], key=lambda value: value if isinstance(value, int) else 0)}
@@ -65,16 +100,3 @@ def _largest(table: Table) -> list[Values]:
         elif (row := cheapest(table, part)) and table.cost(row) <= 2 * table.limit:
             rows.append(row)
     return rows
-
-
-def _corner(table: Table) -> Iterator[Values]:
-    """The first corner, plain and with as many options as go together."""
-    for corner in table.corners[:1]:
-        yield (row := table.plainest | corner)
-        for name in reversed(table.options):
-            row = next(iter(_first_allowed(table, [row | {name: table.dimensions[name][1]} | corner])), row)
-        yield row
-
-
-def _first_allowed(table: Table, rows: Iterable[Values]) -> Iterable[Values]:
-    return islice(filter(table.allows, rows), 1)

@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,37 +13,42 @@ import click
 
 import headwise as hw
 from headwise.services import PathLike, print_table, printable
-from headwise_conformance._results import MAX_SHOWN, STATUSES, Report, Result, by_group, result_from, shown
+from headwise_conformance._results import MAX_SHOWN, STATUSES, Report, Result, Timing, by_group, result_from, shown
 
 FORMAT_VERSION = 1
 
 _WORDS = {"expected": "failed as expected", "stale": "stale"}
 
 
-def rerun_command(device: str, result: Result, selection: tuple[str, ...] = ()) -> str:
-    """`selection` is that of the run, which is repeated for a failure that needs many earlier cases."""
+def rerun_command(target: Sequence[str], result: Result, selection: tuple[str, ...] = ()) -> str:
+    """`target` is the arguments that say what is checked.
+
+    `selection` is that of the run, which is repeated for a failure that needs many earlier cases.
+    """
     if result.group == "expected_failures":
         options = []
     elif result.alone is False and not result.after:
         options = [*selection, "--until", result.name]
     else:
         options = [word for name in (*result.after, result.smallest or result.name) for word in ("-k", name)]
-    return shlex.join(["headwise", "conformance", device, *options])
+        if result.group == "model" and not result.smallest:
+            options = [*selection[: 4 if selection[2:3] in (("--text",), ("--image",)) else 2], *options]
+    return shlex.join(["headwise", "conformance", *target, *options])
 
 
-def _advice(device: str, result: Result, report: Report) -> list[str]:
+def _advice(target: Sequence[str], result: Result, report: Report) -> list[str]:
     lines = [f"it shrinks to {result.smallest}"] if result.smallest else []
     if result.alone is False:
         lines.append("the backend's results depend on earlier calls, or on chance, so the rerun has earlier cases")
-    return [*lines, f"rerun: {rerun_command(device, result, report.selection)}"]
+    return [*lines, f"rerun: {rerun_command(target, result, report.selection)}"]
 
 
 def _groups(report: Report) -> dict[str, Report]:
     return {group: Report(report.device, results) for group, results in by_group(report.results).items()}
 
 
-def print_report(report: Report, device: str, verbose: bool) -> None:
-    """`device` is the name as the user gave it, which is sure to work again."""
+def print_report(report: Report, target: Sequence[str], verbose: bool) -> None:
+    """`target` has the device as the user gave it, which is sure to work again."""
     if verbose:
         rows = ((r.name, r.status, _figure(r.error), _figure(r.tolerance), f"{r.seconds:.2f}") for r in report.results)
         print_table(("case", "status", "error", "tolerance", "seconds"), rows)
@@ -50,7 +56,7 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
     failures = report.failures
     for result in failures if verbose else shown(failures):
         detail = result.trace.rstrip() if verbose and result.trace else result.message
-        lines = [*detail.splitlines(), *_advice(device, result, report)]
+        lines = [*detail.splitlines(), *_advice(target, result, report)]
         click.echo("\n  ".join(map(printable, [f"{result.status.upper()} {result.name}", *lines])) + "\n")
     if not verbose and len(failures) > MAX_SHOWN:
         click.echo(f"{len(failures) - MAX_SHOWN} more failures are shown by --verbose.\n")
@@ -58,8 +64,15 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
         ("group", *STATUSES, "error / tolerance"),
         ((name, *map(str, part.counts.values()), _nearest(part)) for name, part in _groups(report).items()),
     )
-    if notes := [printable(f"{r.name}: {r.message}") for r in report.results if r.status == "passed" and r.message]:
-        click.echo("\n".join(["", *notes]))
+    if report.kernels:
+        click.echo()
+        calls = ((name, report.kernels[name], str(count)) for name, count in report.calls.items())
+        print_table(("own kernel", "defined in", "calls"), calls)
+    if report.timed_against:
+        click.echo()
+        _print_timings(report)
+    if report.notes:
+        click.echo("\n".join(["", *map(printable, report.notes)]))
     counts = ", ".join(f"{count} {_WORDS.get(status, status)}" for status, count in report.counts.items() if count)
     counts = ", ".join(filter(None, [counts, f"{report.not_run} not run" if report.not_run else ""])) or "no results"
     seconds = sum(result.seconds for result in report.results)
@@ -67,6 +80,15 @@ def print_report(report: Report, device: str, verbose: bool) -> None:
         counts += f", drawn with --seed {report.selection[report.selection.index('--seed') + 1]}"
     verdict = "INTERRUPTED" if report.interrupted is not None else "OK" if report.ok else "FAILED"
     click.echo(printable(f"\n{verdict} on {report.device}: {counts} ({seconds:.1f} s)", "\n"))
+
+
+def _print_timings(report: Report) -> None:
+    def cells(timing: Timing) -> tuple[str, ...]:
+        name, pass_name, own, other = timing
+        return name.partition(".")[2], pass_name, f"{1e3 * own:.3f}", f"{1e3 * other:.3f}", f"{other / own:.2f}"
+
+    header = ("row", "pass", f"{report.device}, ms", f"{report.timed_against}, ms", "speed-up")
+    print_table(header, map(cells, report.timings))
 
 
 def _figure(value: float | None) -> str:
@@ -78,10 +100,10 @@ def _nearest(report: Report) -> str:
     return f"{max(ratios):.2g}" if ratios else ""
 
 
-def as_json(report: Report, device: str) -> dict[str, Any]:
+def as_json(report: Report, target: Sequence[str]) -> dict[str, Any]:
     def entry(result: Result) -> dict[str, Any]:
         error = None if result.error is None or math.isinf(result.error) else result.error  # JSON has no infinity
-        rerun = rerun_command(device, result, report.selection)
+        rerun = rerun_command(target, result, report.selection)
         return asdict(result) | {"group": result.group, "error": error, "rerun": rerun}
 
     return {
@@ -92,6 +114,11 @@ def as_json(report: Report, device: str) -> dict[str, Any]:
         "selection": report.selection,
         "not_run": report.not_run,
         "interrupted": report.interrupted,
+        "kernels": report.kernels,
+        "calls": report.calls,
+        "warnings": report.warnings,
+        "timed_against": report.timed_against,
+        "timings": [timing._asdict() for timing in report.timings],
         "results": [entry(result) for result in report.results],
     }
 
@@ -122,11 +149,15 @@ def _report_from(document: dict[str, Any]) -> Report:
         tuple(document.get("selection", ())),
         document.get("not_run", 0),
         running if running is None else (*running,),
+        dict(document.get("kernels", {})),
+        tuple(document.get("warnings", ())),
+        document.get("timed_against"),
+        [Timing(**entry) for entry in document.get("timings", ())],
     )
     return Report(document["device"], results, *extra)
 
 
-def as_junit(report: Report, device: str) -> bytes:
+def as_junit(report: Report, target: Sequence[str]) -> bytes:
     """Unsupported cases and expected failures are both `skipped`, told apart by `type`."""
     if report.interrupted is not None:  # as failures, so that no reader takes the run for a whole one
         names = report.interrupted or ("run/between_cases",)
@@ -152,7 +183,7 @@ def as_junit(report: Report, device: str) -> bytes:
                 tag = "failure" if result.status in ("failed", "stale") else "skipped"
                 verdict = ElementTree.SubElement(entry, tag, type=result.status, message=printable(result.message))
                 if tag == "failure":
-                    text = "\n".join([result.trace or result.message, *_advice(device, result, report)])
+                    text = "\n".join([result.trace or result.message, *_advice(target, result, report)])
                     verdict.text = printable(text, "\n")
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -1,8 +1,9 @@
 """The verdicts of a run, as plain data."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 STATUSES = ("passed", "failed", "unsupported", "expected", "stale")
 MAX_SHOWN = 20
@@ -13,13 +14,14 @@ class Result:
     """The verdict on one case.
 
     Attributes:
-        status: "passed"; "failed"; "unsupported", in a dtype that the backend does not declare; "expected", for a
+        status: "passed"; "failed"; "unsupported", for a dtype or option that is not declared; "expected", for a
             failure that it declares; or "stale", for a declared failure that does not happen.
         error, tolerance, index: of the comparison that failed, or else of the one that came nearest to failing.
         trace: the traceback, if the backend raised.
         smallest: the name of the case that a failure was shrunk to.
         alone: whether a failure shows in a new process that runs nothing else; None if that was not tried.
         after: if not, a few earlier cases that bring it back, where such were found.
+        calls: how often the case reached each of the backend's own kernels.
     """
 
     name: str
@@ -33,10 +35,20 @@ class Result:
     smallest: str = ""
     alone: bool | None = None
     after: tuple[str, ...] = ()
+    calls: Mapping[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def group(self) -> str:
         return self.name.partition("/")[0]
+
+
+class Timing(NamedTuple):
+    """The fastest call of one pass of a case, on the backend and on the second device."""
+
+    name: str
+    pass_name: str
+    seconds: float
+    other_seconds: float
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,9 @@ class Report:
         selection: the options of the command that select the same cases.
         not_run: how many selected cases have no result, since the run stopped early.
         interrupted: the cases that were under way when the run was interrupted; None if it was not.
+        kernels: the class that defines each of the backend's own kernels. The others are headwise's defaults.
+        warnings: the kinds of call that pass by those kernels.
+        timed_against, timings: the second device, and the times.
     """
 
     device: str
@@ -54,6 +69,28 @@ class Report:
     selection: tuple[str, ...] = ()
     not_run: int = 0
     interrupted: tuple[str, ...] | None = None
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    timed_against: str | None = None
+    timings: Sequence[Timing] = ()
+
+    @property
+    def calls(self) -> dict[str, int]:
+        """How often the run reached each of the backend's own kernels."""
+        return {name: sum(result.calls.get(name, 0) for result in self.results) for name in self.kernels}
+
+    @property
+    def notes(self) -> list[str]:
+        """The warnings, what passed cases have remarked, and why others are unsupported."""
+        lines = list(self.warnings)
+        for status in ("passed", "unsupported"):
+            remarks = [
+                (r.name, part) for r in self.results if r.status == status for part in r.message.split("\n") if part
+            ]
+            names = {remark: name for name, remark in remarks}
+            for remark, count in Counter(remark for _, remark in remarks).most_common(MAX_SHOWN):
+                lines.append(f"{names[remark] if count == 1 and status == 'passed' else f'{count} {status}'}: {remark}")
+        return lines
 
     @property
     def counts(self) -> dict[str, int]:
@@ -69,14 +106,15 @@ class Report:
         return not self.failures and self.interrupted is None
 
     def __str__(self) -> str:
-        """The counts, and a line for each failure."""
+        """The counts, a line for each of the first failures, and the notes."""
         counts = ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)
-        return "\n".join([f"{counts} on {self.device}", *(f"{r.name}: {r.message}" for r in self.failures)])
+        failures = (f"{r.name}: {r.message}" for r in shown(self.failures))
+        return "\n".join([f"{counts} on {self.device}", *failures, *self.notes])
 
 
 def result_from(entry: Mapping[str, Any]) -> Result:
     """From JSON, which has lists for tuples."""
-    known = {field.name: entry[field.name] for field in fields(Result) if field.name in entry}
+    known = {each.name: entry[each.name] for each in fields(Result) if each.name in entry}
     values: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
     return Result(**values)
 

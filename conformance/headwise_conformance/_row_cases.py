@@ -2,35 +2,44 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 from random import Random
 
 from headwise_conformance._case import Case
 from headwise_conformance._checks import calls
-from headwise_conformance._covering import each_pair, each_value
+from headwise_conformance._covering import cheapest, each_pair, each_value
 from headwise_conformance._tables import TABLES
 from headwise_conformance._tables.table import Table, Values
 
+_PROFILE_LIMIT = 12.0
 _CALLS_LIMIT = 15.0  # these checks make a row's calls many times
 _FURTHER = 8  # how many times as much the rows of other sets may cost
+_TYPICAL_ONLY = ("calls/deep", "calls/leftovers", "calls/threads")
+_OF_PASSES = ("nan", "last_token")  # these profiles change which passes run, and come on the typical rows alone
+WITH_LARGE = ("calls/in_place", "calls/deep")
 _CALLS_DTYPES = ("float32", "float16")
 _MAX_SHRINKS = 150
 
 _CHECKS = {
     "sizes": calls.once,
+    "values": calls.once,
     "calls/in_place": calls.in_place,
     "calls/varied": calls.varied,
     "calls/threads": calls.threads,
+    "calls/deep": calls.deep,
+    "calls/leftovers": calls.leftovers,
 }
-SEQUENCES = tuple(_CHECKS)[1:]
+SEQUENCES = tuple(check for check in _CHECKS if check.startswith("calls/"))
 
 
 def row_case(table: Table, row: Values, dtype: str, check: str = "sizes") -> Case:
+    """A single call is in the group `values` if it has a profile, and otherwise in `sizes`."""
+    check = check if check in SEQUENCES else "sizes" if row["profile"] == "usual" else "values"
     name = f"{check}/{table.subject}/{table.spell(row)}/{dtype}"
-    return Case(name, table.size(row), partial(_CHECKS[check], table, row))
+    return Case(name, table.size(row), partial(_CHECKS[check], table, row), table.name)
 
 
-def _parts(name: str) -> tuple[Table, Values, str, str] | None:
+def parts_of(name: str) -> tuple[Table, Values, str, str] | None:
     if name.count("/") < 3:
         return None
     check, subject, text, dtype = name.rsplit("/", 3)
@@ -42,25 +51,61 @@ def _parts(name: str) -> tuple[Table, Values, str, str] | None:
 
 
 def by_name(name: str) -> Case | None:
-    parts = _parts(name)
+    parts = parts_of(name)
     return parts and row_case(*parts)
 
 
 def covering(seed: int = 0) -> Iterator[Case]:
     """Pairs meet in float32 and in each 16-bit dtype, where backends have their fast paths. Seed 0 is the fixed set."""
     for table in TABLES.values():
-        limit, calls_limit = (_FURTHER * each if seed else each for each in (table.limit, _CALLS_LIMIT))
-        for row in _moved(table, each_pair(table, seed, limit), seed):
+        factor = _FURTHER if seed else 1
+        rows = [*each_pair(table, seed, factor * table.limit), *map(table.row, table.edges)]
+        for row in _moved(table, [*rows, *_profiled(table, seed, factor * _PROFILE_LIMIT)], seed):
             yield from (row_case(table, row, dtype) for dtype in table.dtypes if dtype != "float64")
-        for row in _moved(table, each_value(table, seed, limit), seed) if "float64" in table.dtypes else ():
-            yield row_case(table, row, "float64")
+        if "float64" in table.dtypes:
+            rows = [
+                *each_value(table, seed, factor * table.limit),
+                *with_profiles(table, [table.row(table.typical[0])]),
+            ]
+            yield from (row_case(table, row, "float64") for row in _moved(table, rows, seed))
         for index, check in enumerate(SEQUENCES):
-            typical = map(table.row, table.typical)
-            drawn = each_value(table, seed + index, calls_limit) if table.draws_calls or seed else []
-            for row in _moved(table, [*typical, *drawn], seed):
-                yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
-            for row in map(table.row, table.large if check != "calls/threads" else ()):
-                yield from (row_case(table, row, dtype, check) for dtype in table.dtypes if dtype in _CALLS_DTYPES)
+            rows = [*map(table.row, table.typical)]
+            if (table.draws_calls and check not in _TYPICAL_ONLY) or seed:
+                rows += each_value(table, seed + index, factor * _CALLS_LIMIT)
+            rows = [*_moved(table, rows, seed), *map(table.row, table.large if check in WITH_LARGE else ())]
+            yield from (
+                row_case(table, r, dtype, check) for r in rows for dtype in table.dtypes if dtype in _CALLS_DTYPES
+            )
+
+
+def with_profiles(table: Table, rows: Sequence[Values]) -> Iterator[Values]:
+    """Each row with each profile. Faint and strong signals take turns among them."""
+    for turn, row in enumerate(rows):
+        for index, profile in enumerate(table.profiles):
+            signal = table.known["signal"][(turn + index) % 3] if table.has_gradients and profile != "nan" else "usual"
+            yield row | {"profile": profile, "signal": signal}
+
+
+def _profiled(table: Table, seed: int, limit: float) -> Iterator[Values]:
+    """Each profile on each fast path and in each phase; with each option alone; and with every cheap value."""
+    typical = [*map(table.row, table.typical)]
+    paths = filter(None, (cheapest(table, part) for part in (*table.fast_paths, *table.corners[:1])))
+    yield from with_profiles(table, typical)
+    others = with_profiles(
+        table, [*(row for row in paths if table.cost(row) <= table.limit), *map(table.row, table.large)]
+    )
+    yield from (row for row in others if row["profile"] not in _OF_PASSES)
+    turns = cycle(typical)
+    for index, profile in enumerate(profile for profile in table.profiles if profile not in _OF_PASSES):
+        alone = (next(turns) | {name: table.dimensions[name][1]} for name in table.options)
+        rows = [*filter(table.allows, alone), *each_value(table, seed + index, limit)]
+        yield from (row | {"profile": profile} for row in rows)
+
+
+def worth_timing() -> Iterator[Case]:
+    for table in (table for table in TABLES.values() if table.kernels):
+        rows = [*map(table.row, (*table.typical, *table.large)), *(table.plainest | part for part in table.corners)]
+        yield from (row_case(table, row, dtype) for row in rows for dtype in table.dtypes if dtype != "float64")
 
 
 def further(seed: int, endless: bool) -> Iterator[list[Case]]:
@@ -82,9 +127,17 @@ def _moved(table: Table, drawn: Sequence[Values], seed: int) -> Iterator[Values]
                 yield other
 
 
+def stand_ins(name: str) -> Iterator[Case]:
+    """For a call of a model, the cases with its shapes and options, on the table's own values."""
+    _, subject, text, _, dtype = name.split("/")
+    table = TABLES[subject.partition(".")[2]]
+    return (row_case(table, table.row(text) | {"profile": each}, dtype) for each in table.known["profile"])
+
+
 def shrunk(name: str, fails: Callable[[Case], bool]) -> str:
     """The name of a case that fails as `name` does, in which no one value can be plainer or smaller."""
-    if (parts := _parts(name)) is None:
+    start = next((case.name for case in stand_ins(name) if fails(case)), name) if name.startswith("model/") else name
+    if (parts := parts_of(start)) is None:
         return name
     table, row, dtype, check = parts
     verdicts: dict[str, bool] = {}

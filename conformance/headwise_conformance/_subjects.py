@@ -32,11 +32,13 @@ class Subject(ABC):
     name: the middle of its cases' names.
     size: its longest length or width.
     wide: the arrays and outputs that are float32 when the rest has 16 bits.
+    table: the table of which it is a row, if any.
     """
 
     name: str
     size: int
     wide: Sequence[str] = ()
+    table = ""
 
     @abstractmethod
     def draw(self, trial: Trial) -> Hosts:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -25,6 +25,23 @@ def _pool() -> Host:
     return np.tile(np.random.default_rng(0).standard_normal(_POOL), 2)
 
 
+def roundoff(dtype: str) -> float:
+    """The largest relative error of rounding to `dtype`."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2  # type: ignore[no-untyped-call]
+
+
+def wide_dtype(dtype: str) -> str:
+    """The dtype of sums and statistics."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def finished(backend: Backend, arrays: Iterable[object]) -> None:
+    """Wait for queued work. JAX has no way to wait but array by array."""
+    backend.synchronize()
+    for array in arrays:
+        getattr(array, "block_until_ready", lambda: None)()
+
+
 class Comparison(NamedTuple):
     what: str
     worst: Discrepancy
@@ -39,17 +56,26 @@ class CheckError(AssertionError):
         self.comparison = comparison
 
 
+class UnsupportedError(Exception):
+    """The case does not apply to what is being checked. The message says why."""
+
+
+class NoGradientError(UnsupportedError):
+    """The function that is being checked cannot be differentiated."""
+
+
 class Side:
     """A backend and a dtype.
 
     Attributes:
         wide: the dtype of relevance and statistics: float32, or float64 in float64.
         place: `device=` and `dtype=`, for a module.
+        is_function: whether one attention function is being checked, which has no relevance and shows no weights.
     """
 
-    def __init__(self, backend: Backend, dtype: str) -> None:
-        self.backend, self.dtype = backend, dtype
-        self.wide = "float64" if dtype == "float64" else "float32"
+    def __init__(self, backend: Backend, dtype: str, is_function: bool = False) -> None:
+        self.backend, self.dtype, self.is_function = backend, dtype, is_function
+        self.wide = wide_dtype(dtype)
         self.place: dict[str, Any] = {"device": backend, "dtype": dtype}
 
     def put(self, host: ArrayLike, dtype: str | None = None) -> Array:
@@ -75,9 +101,9 @@ class Trial(Side):
     """
 
     def __init__(self, backend: Backend, dtype: str, name: str) -> None:
-        super().__init__(backend, dtype)
+        super().__init__(backend, dtype, hasattr(backend, "checked_function"))
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
-        self.reference = Side(ReferenceBackend(), "float64")
+        self.reference = Side(ReferenceBackend(), "float64", self.is_function)
         self.closest: Comparison | None = None
         self.checks, self.note = 0, ""
 
@@ -114,14 +140,16 @@ class Trial(Side):
         expected: ArrayLike,
         pass_name: str = "forward",
         *,
-        min_scale: float = 0.0,
+        min_scale: float | Host = 0.0,
         min_tolerance: float = 0.0,
+        slack: Host | None = None,
     ) -> None:
         """Hold the scale-relative error to the tolerance of "forward", "backward" or "relevance".
 
-        `min_scale` is for a sum whose terms cancel: their size. `min_tolerance` is the error of `expected` itself.
+        `min_scale` is for a sum whose terms cancel: their size. As an array, it is the scale of each element.
+        `min_tolerance` is the error of `expected` itself, and `slack` an absolute error that each element may add.
         """
-        self._compare(what, found, expected, max(tolerance(pass_name, self.dtype), min_tolerance), min_scale)
+        self._compare(what, found, expected, max(tolerance(pass_name, self.dtype), min_tolerance), min_scale, slack)
 
     def all_close(self, what: str, found: Mapping[str, Array], expected: Mapping[str, Host], pass_name: str) -> None:
         """`close` for each entry of `expected`."""
@@ -160,10 +188,28 @@ class Trial(Side):
     def _host(self, found: Array) -> Host:
         return np.asarray(found) if isinstance(found, np.ndarray | np.generic) else self.get(found)
 
-    def _compare(self, what: str, found: Array, expected: ArrayLike, bound: float, min_scale: float) -> None:
+    def _compare(
+        self,
+        what: str,
+        found: Array,
+        expected: ArrayLike,
+        bound: float,
+        min_scale: float | Host,
+        slack: Host | None = None,
+    ) -> None:
         found, expected = self._host(found), np.asarray(expected, np.float64)
         self.require(found.shape == expected.shape, f"{what} must have shape {expected.shape}, got {found.shape}")
-        worst = discrepancy(found, expected, min_scale)
+        if slack is None and not isinstance(min_scale, np.ndarray):
+            worst = discrepancy(found, expected, min_scale)
+        else:
+            scale = min_scale if isinstance(min_scale, np.ndarray) else max(min_scale, scale_of(expected)) or 1.0
+            scale = scale + (0 if slack is None else slack / bound)
+            with np.errstate(invalid="ignore"):
+                one, other = (
+                    x / scale if slack is None else np.where(np.isinf(scale), 0, x / scale) for x in (found, expected)
+                )
+            error, at, *_ = discrepancy(one, other, 1.0)
+            worst = Discrepancy(error, at, float(found[at]), float(expected[at]))
         comparison = Comparison(what, worst, bound)
         if worst.error > bound:
             verdict = f"error {worst.error:.2e}, tolerance {bound:.2g}"

@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,8 +19,10 @@ import psutil
 import headwise as hw
 from headwise_conformance._case import Case
 from headwise_conformance._execution import Declared, attempt
+from headwise_conformance._replay import Replay
 from headwise_conformance._results import Result, result_from
 from headwise_conformance._selection import by_name
+from headwise_conformance._target import Target
 
 # Ctrl-C is the parent's to answer. A backend's own prints go to standard error, even those of C code.
 _START = """
@@ -28,9 +31,9 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 faulthandler.enable()
 names, answers = os.dup(0), os.dup(1)
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0), os.dup2(2, 1)
-sys.path[:], device = json.loads(sys.argv[1])
+sys.path[:], *job = json.loads(sys.argv[1])
 from headwise_conformance._workers import serve
-serve(device, names, answers)
+serve(*job, names, answers)
 """
 
 
@@ -50,13 +53,14 @@ class Here:
 class Worker:
     """A process, which is replaced when it has died, or grown by `growth` megabytes."""
 
-    def __init__(self, device: str | None, growth: float) -> None:
-        self._device, self._growth, self._closed = device, growth * 1e6, False
+    def __init__(self, target: Target, replay: Replay | None, growth: float) -> None:
+        self._job = [target, replay and replay.arguments[1:]]
+        self._device, self._growth, self._closed = target.device, growth * 1e6, False
         self._process: subprocess.Popen[str] | None = None
         self._history: list[str] = []
 
     def start(self) -> Declared:
-        command = [sys.executable, "-u", "-c", _START, json.dumps([list(map(str, sys.path)), self._device])]
+        command = [sys.executable, "-u", "-c", _START, json.dumps([list(map(str, sys.path)), *self._job])]
         self._process = process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._history = []
         answer = None if self._closed else _answer(process)
@@ -66,7 +70,7 @@ class Worker:
                 raise hw.StateError(f"the process {ending} while it loaded the device {self._device or 'by default'!r}")
             raise (hw.BackendUnavailableError if answer["unavailable"] else hw.ConfigError)(answer["refusal"])
         self._most = psutil.Process(process.pid).memory_info().rss + self._growth
-        return Declared(answer["name"], tuple(answer["dtypes"]), answer["expected_failures"])
+        return Declared(**answer)
 
     def run(self, case: Case) -> tuple[Result, list[str]]:
         """The result, and the cases that the same process had run before."""
@@ -81,7 +85,10 @@ class Worker:
             result = Result(case.name, "failed", f"the process {self._stop()}", time.perf_counter() - started)
         else:
             result = result_from(answer)
-            if psutil.Process(process.pid).memory_info().rss > self._most:
+            rss = psutil.Process(process.pid).memory_info().rss
+            if case.group == "model" and not self._history:  # the model itself is no growth
+                self._most = rss + self._growth
+            if rss > self._most:
                 self._stop()
         before = list(self._history) if result.status == "failed" else []
         self._history.append(case.name)
@@ -115,16 +122,17 @@ def _answer(process: "subprocess.Popen[str]") -> Any:
     return json.loads(line) if line.endswith("\n") else None
 
 
-def serve(device: str | None, names_file: int, answers_file: int) -> None:
+def serve(target: list[Any], model: list[str] | None, names_file: int, answers_file: int) -> None:
     with os.fdopen(names_file) as names, os.fdopen(answers_file, "w", buffering=1) as answers:
         try:
-            backend = hw.get_backend(device)
+            backend = Target(*target).backend()
             print(json.dumps(Declared.by(backend)._asdict()), file=answers)
         except hw.HeadwiseError as error:
             unavailable = isinstance(error, hw.BackendUnavailableError)
             print(json.dumps({"refusal": str(error), "unavailable": unavailable}), file=answers)
             return
-        for name in names:
-            case = by_name(name.strip())
+        replay = model and Replay(model[0], (Path if "--image" in model[1:2] else str)(model[2]) if model[1:] else None)
+        for name in map(str.strip, names):
+            case = by_name(name) or (replay.by_name(name) if replay else None)
             assert case is not None
             print(json.dumps(asdict(attempt(backend, case))), file=answers)

@@ -27,7 +27,7 @@ def test_case(headwise_backend: hw.Backend, case: Case) -> None:
     if result.status == "expected":
         pytest.xfail(result.message)
     if result.status != "passed":
-        rerun = rerun_command(headwise_backend.name, result)
+        rerun = rerun_command([headwise_backend.name], result)
         pytest.fail(f"{result.trace or result.message}\nrerun: {rerun}", pytrace=False)
 
 

@@ -14,8 +14,8 @@ _showing = ContextVar("headwise_progress", default=False)
 @contextmanager
 def progress(label: str, total: int | None, enabled: bool = True, *, unit: str = "") -> Iterator[Callable[[], None]]:
     """Yield a function to call after each step. Quick work shows nothing; a log gets lines in place of a bar."""
-    done, due, on_terminal = 0, time.monotonic(), sys.stderr.isatty()
-    due += _QUIET_SECONDS if on_terminal else _LOG_SECONDS
+    done, started, on_terminal = 0, time.monotonic(), sys.stderr.isatty()
+    due = started + (_QUIET_SECONDS if on_terminal else _LOG_SECONDS)
     advance_bar: Callable[[], None] | None = None
 
     with ExitStack() as stack:
@@ -32,9 +32,9 @@ def progress(label: str, total: int | None, enabled: bool = True, *, unit: str =
                 if on_terminal:
                     advance_bar = _open_bar(stack, label, done, total, unit)
                 else:
-                    print(
-                        f"{label}: {done}{f' of {total}' if total else ''} {unit}".rstrip(), file=sys.stderr, flush=True
-                    )
+                    line = f"{label}: {done}{f' of {total}' if total else ''} {unit}".rstrip()
+                    left = f", about {(time.monotonic() - started) * (total - done) / done:.0f} s left" if total else ""
+                    print(line + left, file=sys.stderr, flush=True)
                     due = time.monotonic() + _LOG_SECONDS
 
         yield step

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-WRITTEN = "--exclude sizes/kernel --exclude sizes/layer --exclude calls/"
+WRITTEN = "--exclude sizes/kernel --exclude sizes/layer --exclude values/ --exclude calls/"
 
 
 def passed(folder, *arguments):
@@ -23,12 +23,12 @@ def passed(folder, *arguments):
     [
         ("numpy --exclude sizes/*/bfloat16", 3500),
         ("numpy -k sizes/kernel.*linear/*/bfloat16 --max-size 1024", 30),
-        (f"reference {WRITTEN}", 1700),
-        (f"torch {WRITTEN}", 3000),
-        ("torch --quick -k sizes/kernel -k calls/", 100),
+        (f"reference {WRITTEN}", 1400),
+        (f"torch {WRITTEN}", 2600),
+        ("torch --quick -k sizes/kernel -k values/ -k calls/", 100),
         ("torch -k sizes/kernel.attention/*float16 --max-size 128", 50),
-        (f"example {WRITTEN} -k /float32", 850),
-        ("example --quick -k sizes/kernel -k calls/ --max-size 1024", 50),
+        (f"example {WRITTEN} -k /float32", 700),
+        ("example --quick -k sizes/kernel -k values/ --max-size 300", 50),
     ],
 )
 def test_the_cases_pass(arguments, least, tmp_path):

@@ -11,9 +11,7 @@ import pytest
 
 import headwise as hw
 import headwise_conformance as conformance
-from headwise import _devices, _registry
 from headwise.backend import ReferenceBackend
-from headwise.plugins import BackendInfo
 from headwise_conformance._reports import as_json
 from support import ROOT, run_command
 
@@ -35,19 +33,6 @@ class Raising(ReferenceBackend):
     def linear(self, x, weight, bias):
         print("a stray print")
         raise NotImplementedError("no <linear> \x1b[2J here\x00")
-
-
-@pytest.fixture
-def install(monkeypatch):
-    """Makes a backend the device "trial", for one test."""
-
-    def install(kind, **attributes):
-        backend = type(kind.__name__, (kind,), {"name": "trial", **attributes})()
-        info = BackendInfo(name="trial", create=lambda _: backend, contract=1)
-        monkeypatch.setitem(_registry.registry().backends, "trial", info)
-        monkeypatch.setattr(_devices, "_created", {})
-
-    return install
 
 
 def report(*arguments):
@@ -146,7 +131,9 @@ def test_an_expected_failure_needs_a_pattern_and_a_reason(install, declared):
         (["--list", "--seed", "1", "--quick"], "no other source of cases"),
         (["--list", "--minutes", "nan"], "minutes must be a finite number"),
         (["--list", "--text", "Hello"], "the input of --model"),
-        (["--list", "--last-failed", "--model", "any"], "give one of them"),
+        (["--list", "--last-failed", "--failed-in", "any"], "give one of them"),
+        (["--list", "--convention", "sdpa"], "go with --function"),
+        (["reference", "--time", "nowhere"], "'nowhere' cannot be used"),
         (["reference", "--last-failed"], "no failure of 'reference' is on record"),
         (["reference", "--failed-in", "missing.json"], "cannot read missing.json"),
         (["reference", "-k", "/bfloat16"], "it declares float32, float64"),
@@ -193,7 +180,7 @@ def test_a_report_of_the_first_release_opens_whole_and_its_failures_run_again():
     path = ROOT / "tests" / "data" / "conformance_v1.json"
     stored, opened = json.loads(path.read_text()), conformance.load_report(path)
     assert all(stored["counts"].values())
-    written = json.loads(json.dumps(as_json(opened, stored["device"])))
+    written = json.loads(json.dumps(as_json(opened, [stored["device"]])))
     assert all(old.items() <= new.items() for old, new in zip(stored.pop("results"), written["results"], strict=True))
     assert stored.items() <= written.items()
     again = run_command("conformance", "reference", "--failed-in", path, "--json", "--jobs", 0)

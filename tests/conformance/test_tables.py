@@ -1,15 +1,18 @@
 """The tables: what their covering sets cover, how rows are named, and how failures shrink."""
 
 import zlib
-from itertools import combinations
+from itertools import combinations, product
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise_conformance as conformance
+from headwise.backend import ReferenceBackend
 from headwise_conformance._covering import cheapest
 from headwise_conformance._tables import TABLES
+from headwise_conformance._trial import Trial
 from support import run_command
 from wrong_backends import wrong_backends
 
@@ -46,9 +49,24 @@ def test_each_option_comes_up_on_each_fast_path(kernel):
     assert [part for part in affordable if not any(part.items() <= row.items() for row in drawn)] == []
 
 
+@pytest.mark.parametrize("kernel", TABLES)
+def test_each_profile_comes_in_each_phase_and_dtype_and_differs_from_the_usual_values(kernel):
+    table, names = TABLES[kernel], {case.name for case in conformance.cases(f"values/{TABLES[kernel].subject}/")}
+    for text, profile, dtype in product(table.typical, table.profiles, set(table.dtypes) - {"float64"}):
+        start = f"values/{table.subject}/{table.spell(table.row(text))}+profile.{profile}"
+        assert any(name.startswith(start) and name.endswith(f"/{dtype}") for name in names)
+
+    def drawn(profile):
+        row = table.row(table.typical[0]) | {"profile": profile}
+        return table.draw(row, Trial(ReferenceBackend(), "float32", "the same seed"))
+
+    for profile in set(table.profiles) - {"nan", "last_token"}:
+        assert not all(map(np.array_equal, drawn(profile).values(), drawn("usual").values()))
+
+
 def test_the_drawn_names_are_the_same_on_every_machine():
     """Backends name them in `expected_failures`. Change this sum only with a table."""
-    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 296386250
+    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 3341221132
 
 
 @given(st.data(), st.sampled_from(list(TABLES.values())))

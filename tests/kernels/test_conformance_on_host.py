@@ -30,14 +30,18 @@ ROWS = (
     *(f"rope/{each}" for each in ("tokens.65", "tokens.63+pairs.interleaved", "tokens.3+width.130")),
     *(f"delta_rule/{each}" for each in ("tokens.65", "tokens.63+order.decay_last", "tokens.1+width.128")),
 )
+HARD = (
+    *(f"attention/queries.33+keys.130+width.64+profile.{each}" for each in ("ramp", "spike", "sink", "far", "flat")),
+    *(f"attention/group.2+queries.1+keys.300+width.64+profile.{each}" for each in ("ramp", "spike", "low")),
+)
 LARGER = ("norm", "rope", "delta")
-DRAWN = ("sizes/kernel", "sizes/layer", "calls/")  # a row may be large in several dimensions, which the shim is slow at
+DRAWN = ("sizes/kernel", "sizes/layer", "values/", "calls/")  # the shim is slow at rows that are large in several ways
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 GROUPS = sorted({case.group for case in conformance.cases(max_size=SMALL)})
 
 
 def chosen(group, turn):
-    every = [case for case in conformance.cases(max_size=MAX_SIZE) if case.group == group]
+    every = [case for case in conformance.cases(max_size=MAX_SIZE, exclude="calls/leftovers") if case.group == group]
     if EVERY_CASE:
         quick = conformance.cases(quick=True)
         return [case for case in every if case.size <= SMALL or case in quick or not case.name.startswith(DRAWN)]
@@ -46,7 +50,7 @@ def chosen(group, turn):
         for case in conformance.cases(LARGER, exclude=DRAWN)
         if case.group == group and SMALL < case.size <= MAX_SIZE
     ]
-    larger += rows(ROWS, DTYPES) if group == "sizes" else []
+    larger += rows({"sizes": ROWS, "values": HARD}.get(group, ()), DTYPES)
     return in_turn([case for case in every if case.size <= SMALL], turn) + in_turn(larger, turn)[turn % 2 :: 2]
 
 
@@ -78,7 +82,7 @@ def test_group(machine, group, warp):
 def test_tensor_cores(machine, dtype):
     patterns = ("attention", "masks/", "extremes/") if EVERY_CASE else ("masks/attention",)
     cases = conformance.cases(patterns, max_size=MAX_SIZE, exclude=DRAWN)
-    cases += conformance.cases("sizes/kernel.attention/", max_size=MAX_SIZE, quick=True) + rows(ATTENTION, [dtype])
+    cases += rows([*ATTENTION, *HARD], [dtype])
     passes("cupy:tensor-cores", [case for case in cases if case.dtype == dtype])
     assert machine.launches["mma_forward"] > 20
     assert machine.launches["mma_backward"] > 20

@@ -60,7 +60,7 @@ class LargeWeightIsPackedOnceForTheWayBack(ReferenceBackend):
         return super().linear_backward(grad, self.packed[1] if weight.size >= LARGE else weight)
 
 
-@wrong("calls", "kernel.norm/*tokens.256+width.4096")
+@wrong("calls", "deep/kernel.norm/*tokens.512+width.2048")
 class LargeGradientComesInAReusedBuffer(ReferenceBackend):
     buffer = np.empty(0)
 

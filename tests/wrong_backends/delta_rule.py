@@ -83,7 +83,7 @@ class DecaysFromARunningSum(ReferenceBackend):
         return super().delta_rule(replace(call, log_alpha=np.diff(running, prepend=0 * running[..., :1])), keep)
 
 
-@wrong("extremes", "delta_rule.decay_first.forgets_all")
+@wrong("extremes", "delta_rule.decay_first.mixed_ends")
 class MinusInfinityGivesNan(ReferenceBackend):
     def delta_rule(self, call, keep):
         log_alpha = np.where(np.isinf(call.log_alpha), np.nan, call.log_alpha)  # as -inf - -inf does

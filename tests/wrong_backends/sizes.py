@@ -55,7 +55,7 @@ class KeyIndexOf15BitsOnTheWayBack(ReferenceBackend):
         return super().attention_backward(grad, misread, out, saved, want_bias)
 
 
-@wrong("sizes", "kernel.attention/*scores.high")
+@wrong("values", "kernel.attention/*profile.high")
 class FastPathSkipsTheMaximum(ReferenceBackend):
     def attention(self, call, keep):
         out, saved = super().attention(call, keep)
@@ -132,3 +132,40 @@ class LargeTakeMovesNothing(ReferenceBackend):
 class StateGradientOfTheFirst32Heads(ReferenceBackend):
     def delta_rule_backward(self, grad, grad_state, call, saved, hold_gates):
         return super().delta_rule_backward(grad, grad_state[:, np.arange(grad.shape[1]) % 32], call, saved, hold_gates)
+
+
+def prefix_of(call):
+    return call.k.shape[2] - call.q.shape[2]
+
+
+@wrong("sizes", "kernel.attention/queries.128+keys.148+width.64/")
+class CausalBackwardRoundsThePrefixToATile(ReferenceBackend):
+    def attention_backward(self, grad, call, out, saved, want_bias):
+        seen, queries = call.visibility, call.q.shape[2]
+        if is_fast(call) and seen.causal and seen.is_banded and queries % 64 == 0 and prefix_of(call) > 0:
+            first_query = np.maximum(np.arange(call.k.shape[2]) // 64 * 64 - prefix_of(call) // 64 * 64, 0)
+            call = replace(
+                call, visibility=replace(seen, mask=(np.arange(queries)[:, None] >= first_query)[None, None])
+            )
+        return super().attention_backward(grad, call, out, saved, want_bias)
+
+
+@wrong("sizes", "kernel.attention/*keys.276*window")
+class WindowAfterAPrefixCountsFromTheFirstQuery(ReferenceBackend):
+    def attention(self, call, keep):
+        seen = call.visibility
+        if is_fast(call) and seen.window and call.q.shape[2] >= 64 and prefix_of(call) > 0:
+            call = replace(call, visibility=replace(seen, window=seen.window + prefix_of(call)))
+        return super().attention(call, keep)
+
+
+@wrong("sizes", "kernel.linear/*inputs.576+outputs.576")
+class SquareWeightIsNotTransposedOnTheWayBack(ReferenceBackend):
+    def linear_backward(self, grad, weight):
+        return super().linear_backward(grad, weight.T if len(weight) == weight.shape[1] >= 512 else weight)
+
+
+@wrong("sizes", "kernel.arrays/*start.253")
+class WriteStopsAtTheEndOfAPage(ReferenceBackend):
+    def write_rows(self, buffer, start, rows):
+        return super().write_rows(buffer, start, rows[..., : -start % 256, :] if start % 256 else rows)

@@ -1,7 +1,6 @@
 """The gated delta rule through `functional.gated_delta_rule`."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,29 +11,20 @@ from headwise_conformance._case import ALL, FULL_PRECISION, HALF_PRECISION, case
 from headwise_conformance._checks import against_oracle, against_reference, conserves, contract, finite_differences
 from headwise_conformance._oracle.delta_rule import DeltaRule, Shares
 from headwise_conformance._oracle.rules import Rule
-from headwise_conformance._subjects import Arrays, Function, Hosts, on_host
+from headwise_conformance._subjects import Arrays, Function, on_host
 from headwise_conformance._tables import Kernel
 from headwise_conformance._tables.delta_rule import OPERANDS
 from headwise_conformance._trial import Trial
-
-Change = Callable[[Trial, Hosts], None]
 
 _STATES = ("initial_state", "final_state")
 _ORDERS = {"decay_first": True, "decay_last": False}
 
 
-def _draw(length: int, change: Change | None, trial: Trial) -> Hosts:
-    hosts = Kernel("", "delta_rule", f"batch.2+heads.3+tokens.{length}+width.5").draw(trial)
-    if change is not None:
-        change(trial, hosts)
-    return hosts
-
-
-def _function(name: str, length: int, change: Change | None = None, **options: Any) -> Function:
+def _function(name: str, length: int, more: str = "", **options: Any) -> Function:
     return Function(
         f"delta_rule.{name}",
         hw.functional.gated_delta_rule,
-        partial(_draw, length, change),
+        Kernel("", "delta_rule", f"batch.2+heads.3+tokens.{length}+width.5{more}").draw,
         length,
         wrt=("initial_state",),
         outputs=("output", "final_state"),
@@ -81,36 +71,10 @@ contract(_function("contract.1", 1), FULL_PRECISION)
 # The ends of the gates' ranges
 
 
-def _filled(name: str, value: float, trial: Trial, hosts: Hosts) -> None:
-    hosts[name][...] = value
-
-
-def _mixed_ends(trial: Trial, hosts: Hosts) -> None:
-    """Sums that run past a huge `log a` have no digits left for the small ones after it."""
-    shape = hosts["beta"].shape
-    ends = trial.rounded(trial.rng.choice([-math.inf, -3e4, -100.0, 0.0], shape))
-    hosts["log_alpha"] = np.where(trial.rng.random(shape) < 0.2, ends, hosts["log_alpha"])
-    hosts["beta"] = np.where(trial.rng.random(shape) < 0.2, trial.rng.choice([0.0, 1.0], shape), hosts["beta"])
-
-
-def _one_key(trial: Trial, hosts: Hosts) -> None:
-    """The triangular system is then all ones, and the powers of that matrix are huge."""
-    hosts["k"][...] = np.eye(1, hosts["k"].shape[-1])
-    hosts["beta"][...], hosts["log_alpha"][...] = 0.9375, 0.0
-
-
-_EXTREMES: dict[str, Change] = {
-    "forgets_all": partial(_filled, "log_alpha", -math.inf),
-    "forgets_fast": partial(_filled, "log_alpha", -12.0),
-    "keeps_all": partial(_filled, "log_alpha", 0.0),
-    "never_writes": partial(_filled, "beta", 0.0),
-    "mixed_ends": _mixed_ends,
-    "one_key": _one_key,
-}
 for _order, _first in _ORDERS.items():
-    for _name, _change in _EXTREMES.items():
+    for _name, _more in (("mixed_ends", "+decay.ends+profile.resets"), ("one_key", "+profile.similar_keys")):
         against_reference(
-            _function(f"{_order}.{_name}", 70, _change, decay_first=_first), FULL_PRECISION, group="extremes"
+            _function(f"{_order}.{_name}", 70, _more, decay_first=_first), FULL_PRECISION, group="extremes"
         )
 
 

@@ -50,15 +50,6 @@ case("extremes/attention/scores_far_above_zero", size=9)(partial(_offset_scores,
 case("extremes/attention/scores_far_below_zero", size=9)(partial(_offset_scores, -1))
 
 
-@case("extremes/attention/peak_in_a_late_tile", size=600)
-def _(trial: Trial) -> None:
-    """Scores climb by 150 for one head and fall for the other, so a running maximum must rescale what it has."""
-    hosts = _operands(trial, 3, 600)
-    hosts["q"] = np.zeros_like(hosts["q"])
-    hosts["q"][:, 0, :, 0], hosts["q"][:, 1, :, 0], hosts["k"][..., 0] = 2, -2, np.arange(600) // 4
-    _right_and_finite(trial, hosts)
-
-
 @case("extremes/attention/huge_bias_on_a_whole_row", size=4)
 def _(trial: Trial) -> None:
     """Whether the row counts as hidden or not, the backward pass must agree with the forward pass."""
@@ -173,7 +164,7 @@ def _(trial: Trial) -> None:
         trial.close(f"output from position {offset}", rope(trial.put(x), offset=offset), expected, min_tolerance=1e-10)
 
 
-@case("extremes/sums/of_4096_ones", size=4096)
+@case("extremes/sums/of_4096_ones", HALF_PRECISION, size=4096)
 def _(trial: Trial) -> None:
     """A sum kept in bfloat16 stops growing at 256, and one in float16 at 2,048."""
     backend, count = trial.backend, 4096

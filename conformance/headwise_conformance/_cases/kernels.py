@@ -83,6 +83,8 @@ for _kind in pointwise.ACTIVATIONS:
         against_oracle(_kernel, partial(_activated, _kind))
         against_reference(_kernel)
         finite_differences(_kernel)
-        case(f"relevance/{_kernel.name}/identity_rule", FULL_PRECISION)(partial(_identity_rule, _kernel, _kind))
+        case(f"relevance/{_kernel.name}/identity_rule", FULL_PRECISION, table="activation")(
+            partial(_identity_rule, _kernel, _kind)
+        )
         if (_kind, _gated) in (("gelu", "no"), ("silu", "yes")):
             contract(_kernel)

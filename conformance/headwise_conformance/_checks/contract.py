@@ -33,7 +33,7 @@ def _reverse_passes(run: Run, grads: Arrays, relevance: Arrays) -> dict[str, Cal
 def shapes(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
     """Outputs and gradients have the subject's dtype, and relevance has float32 or better."""
 
-    @case(f"shapes/{subject.name}", dtypes, subject.size)
+    @case(f"shapes/{subject.name}", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         hosts = subject.draw(trial)
         run = subject.run(trial, hosts)
@@ -69,13 +69,13 @@ def strided(subject: Subject, dtypes: Sequence[str] = ALL, layouts: Sequence[str
             trial.all_close("relevance of", viewed.relevance(signals, SEEDED), expected, "relevance")
 
     for layout in layouts:
-        case(f"strides/{subject.name}/{layout}", dtypes, subject.size)(partial(check, layout))
+        case(f"strides/{subject.name}/{layout}", dtypes, subject.size, subject.table)(partial(check, layout))
 
 
 def unmodified(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
     """No pass writes to an input, a parameter, a signal or an earlier result."""
 
-    @case(f"unmodified/{subject.name}", dtypes, subject.size)
+    @case(f"unmodified/{subject.name}", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         watched: list[tuple[str, Array, Host]] = []
 
@@ -108,7 +108,7 @@ def deterministic(subject: Subject, dtypes: Sequence[str] = ALL) -> None:
     Those are held to their tolerances, since a GPU may add up a gradient's parts in any order.
     """
 
-    @case(f"determinism/{subject.name}", dtypes, subject.size)
+    @case(f"determinism/{subject.name}", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         hosts = subject.draw(trial)
         run = subject.run(trial, hosts)

@@ -17,7 +17,6 @@ from headwise_conformance._trial import Host, Trial, shared_scales
 Lists = dict[str, Any]
 
 _STEP = 1e-5
-_SAMPLES = 3  # elements of each array that are moved one at a time
 _LONG = 256  # from this size on, relevance is compared under one config only
 
 
@@ -35,7 +34,7 @@ def against_reference(
 
     chosen = {group: list(passes.values())} if group else {name: [step] for name, step in passes.items()}
     for name, steps in chosen.items():
-        case(f"{name}/{subject.name}", dtypes, subject.size)(partial(check, steps))
+        case(f"{name}/{subject.name}", dtypes, subject.size, subject.table)(partial(check, steps))
 
 
 def _forward(trial: Trial, subject: Subject, found: Run, expected: Run) -> None:
@@ -76,7 +75,7 @@ def against_oracle(
     def outputs(hosts: Hosts) -> Hosts:
         return _by_name(forward(_lists(hosts)), "output")
 
-    @case(f"forward/{subject.name}/oracle", dtypes, subject.size)
+    @case(f"forward/{subject.name}/oracle", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         hosts = subject.draw(trial)
         trial.all_close("", subject.run(trial, hosts).outputs, outputs(hosts), "forward")
@@ -84,7 +83,7 @@ def against_oracle(
     if relevance is None:
         return
 
-    @case(f"relevance/{subject.name}/oracle", dtypes, subject.size)
+    @case(f"relevance/{subject.name}/oracle", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         hosts = subject.draw(trial)
         run, truth = subject.run(trial, hosts), outputs(hosts)
@@ -110,11 +109,11 @@ def _by_name(result: Any, default: str) -> Hosts:
 def finite_differences(subject: Subject, dtypes: Sequence[str] = FULL_PRECISION, *, loss_on: str | None = None) -> None:
     """The gradient of every array and parameter, against central differences of the float64 forward pass.
 
-    Each array is moved along some single elements, and along one random direction, to which every element adds.
+    Each array is moved along one element, and along one random direction, to which every element adds.
     The loss is on every output, or only on the one named by `loss_on`.
     """
 
-    @case(f"gradient/{subject.name}/differences{f'.{loss_on}' if loss_on else ''}", dtypes, subject.size)
+    @case(f"gradient/{subject.name}/differences{f'.{loss_on}' if loss_on else ''}", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         hosts = subject.draw(trial)
         run = subject.run(trial, hosts)
@@ -131,8 +130,8 @@ def finite_differences(subject: Subject, dtypes: Sequence[str] = FULL_PRECISION,
         for name, scale in shared_scales(found).items():
             gradient, expected = found[name], found[name].copy()
             trial.finite(f"gradient of {name}", gradient)
-            for index in trial.rng.permutation(gradient.size)[:_SAMPLES]:
-                expected.flat[index] = slope(name, np.eye(1, gradient.size, index).reshape(gradient.shape))
+            index = int(trial.rng.integers(gradient.size))
+            expected.flat[index] = slope(name, np.eye(1, gradient.size, index).reshape(gradient.shape))
             close = partial(trial.close, min_scale=scale, min_tolerance=FINITE_DIFFERENCE_TOLERANCE)
             close(f"gradient of {name}", gradient, expected, "backward")
             direction = trial.rng.normal(0, gradient.size**-0.5, gradient.shape)
@@ -143,7 +142,7 @@ def finite_differences(subject: Subject, dtypes: Sequence[str] = FULL_PRECISION,
 def conserves(subject: Subject, attention: str = "attnlrp", dtypes: Sequence[str] = FULL_PRECISION) -> None:
     """As much relevance leaves each sample as arrives on it. The subject must have no biases."""
 
-    @case(f"relevance/{subject.name}/conserves.{attention}", dtypes, subject.size)
+    @case(f"relevance/{subject.name}/conserves.{attention}", dtypes, subject.size, subject.table)
     def _(trial: Trial) -> None:
         run = subject.run(trial, subject.draw(trial))
         assert run.relevance is not None

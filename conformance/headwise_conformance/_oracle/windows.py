@@ -1,10 +1,16 @@
 """Shifted windows for one sample, as attention over all tokens in which each pair is asked whether it meets."""
 
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
 from headwise_conformance._oracle.attention import Attention, merge_heads, split_heads
 from headwise_conformance._oracle.rules import Matrix, Rule, added, linear, linear_relevance
+
+
+@cache
+def _places(grid: tuple[int, ...]) -> list[tuple[int, ...]]:
+    return list(product(*map(range, grid)))
 
 
 class Windows(NamedTuple):
@@ -27,7 +33,7 @@ class Windows(NamedTuple):
 
     def _rolled(self, query: int, key: int) -> list[tuple[int, int, int]]:
         """On each axis, where the two land, and the window's side. Under the seam mask, nothing comes round."""
-        places, result = list(product(*map(range, self.grid))), []
+        places, result = _places(self.grid), []
         for a, b, length, side, step in zip(places[query], places[key], self.grid, self.size, self.shift, strict=True):
             filled = length + -length % side
             a, b = (place - step if self.mask_wrapped else (place - step) % filled for place in (a, b))

@@ -10,20 +10,21 @@ from headwise_conformance._tables.step import Step
 from headwise_conformance._tables.tokenwise import Activation, ArrayMethods, Norm, Rope
 from headwise_conformance._trial import Side, Trial
 
-_KERNELS = (Attention(), AttentionOptions(), DeltaRule(), Linear(), Norm(), Rope(), Activation(), ArrayMethods())
+_MAIN = (Attention(), AttentionOptions(), DeltaRule(), Linear(), Norm(), Rope(), Activation(), ArrayMethods())
 _OTHERS = (FusedLinear(), NarrowLinear(), Step(), Windows(), Convolution(), Cache())
-TABLES = {table.name: table for table in (*_KERNELS, *_OTHERS)}
+TABLES = {table.name: table for table in (*_MAIN, *_OTHERS)}
+KERNELS = tuple(dict.fromkeys(kernel for table in TABLES.values() for kernel in table.kernels))
 
 
 class Kernel(Subject):
     """A row of a table under a name of its own, as a subject of the generic checks."""
 
     def __init__(self, name: str, table: str, row: str) -> None:
-        self.table, self.row = TABLES[table], TABLES[table].row(row)
-        self.name, self.size, self.wide = f"kernel.{name}", self.table.size(self.row), self.table.wide(self.row)
+        self.name, self.table, self._row = f"kernel.{name}", table, TABLES[table].row(row)
+        self.size, self.wide = TABLES[table].size(self._row), TABLES[table].wide(self._row)
 
     def draw(self, trial: Trial) -> Hosts:
-        return self.table.draw(self.row, trial)
+        return TABLES[self.table].draw(self._row, trial)
 
     def start(self, side: Side, arrays: Arrays) -> Run:
-        return self.table.start(self.row, side, arrays)
+        return TABLES[self.table].start(self._row, side, arrays)

@@ -12,13 +12,14 @@ from headwise.backend import Array, AttentionCall, AttentionSignals, Visibility,
 from headwise_conformance._case import HALF_PRECISION
 from headwise_conformance._layouts import OF_MODELS
 from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.attention_rounding import rounding_bounds
+from headwise_conformance._tables.profiles import OF_ATTENTION, shape_attention
 from headwise_conformance._tables.table import Table, Value, Values
-from headwise_conformance._trial import Host, Side, Trial
+from headwise_conformance._trial import Host, Side, Trial, roundoff, wide_dtype
 
 _MAX_HEADS = 128
 _MANY_KEYS = 64
 _MAX_WEIGHTS = 1 << 17  # past so many scores, `attention_weights` is not asked
-_SHIFT = 120  # exp() of this overflows float32, and exp() of its negative is 0
 
 # Key/value heads, query heads for each, and the widths of keys and values.
 _MODELS = {
@@ -49,35 +50,55 @@ OFF: Values = {"causal": "yes", "window": 0, "pads": "none", "mask": "none", "bi
 
 
 class Attention(Table):
-    """There are `kv_heads * group` query heads. Scores have the same spread at every width and scale."""
+    """There are `kv_heads * group` query heads. Usual scores have the same spread at every width and scale.
+
+    `keys` "plus_20" is a prefix of 20 cached tokens. The mask "top_left" is the triangle of torch's `is_causal`. The
+    bias "hiding" is -inf on whole tiles.
+    """
 
     name = "attention"
+    kernels = ("attention", *(f"attention_{each}" for each in ("weights", "backward", "value_backward", "relevance")))
     dimensions: Mapping[str, Sequence[Value]] = {
         "batch": (1, 2, 3, 17),
         "kv_heads": (1, 2, 3, 8, 32, 128),
         "group": (1, 2, 3, 4, 7, 8, 16, 128),
         "queries": (5, 1, 2, 16, 33, 64, 129, 256, 1025, 4097),
-        "keys": ("same", 7, 63, 128, 513, 1024, 4097, 8200, 32769),
+        "keys": ("same", 7, 63, 128, 513, 1024, 4097, 8200, 32769, "plus_1", "plus_20", "plus_64", "plus_300"),
         "width": (4, 16, 32, 40, 64, 72, 80, 96, 112, 128, 192, 256, 576),
         "value_width": ("same", 3, 64, 128, 512),
         "causal": ("yes", "no"),
-        "window": (0, 3, 24, 128, 1024, 4096),
+        "window": (0, 24, 3, 100, 128, 1024, 4096),
         "pads": ("none", "left", "right", "holes"),
-        "mask": ("none", "each", "shared", "keys", "documents"),
-        "bias": ("none", "each", "shared", "keys", "frozen"),
+        "mask": ("none", "each", "shared", "keys", "documents", "top_left"),
+        "bias": ("none", "each", "shared", "keys", "frozen", "hiding", "alibi", "large"),
         "scale": ("usual", 1.0, 0.0625, 0.135),
         "layout": OF_MODELS,
     }
-    extras = {"scores": ("usual", "high", "low"), "values": ("own", "keys")}
+    extras = {"values": ("own", "keys")}
+    profiles: Sequence[str] = (*OF_ATTENTION, "last_token", "nan")
     sizes: Sequence[str] = ("batch", "kv_heads", "group", "queries", "keys", "width", "value_width", "window")
     reals: Sequence[str] = ("scale",)
     options: Sequence[str] = ("causal", "window", "pads", "mask", "bias", "scale", "layout")
     flexible: Sequence[str] = ("queries", "keys", "value_width")
     typical: Sequence[str] = (
-        "kv_heads.2+group.2+queries.64+width.64+window.24",
-        "kv_heads.2+group.2+queries.1+keys.128+width.128",
+        "group.2+queries.128+keys.276+width.64",
+        "kv_heads.2+queries.161+width.128",
+        "batch.2+group.3+queries.1+keys.601+width.128",
+        "batch.3+kv_heads.3+group.7+queries.5+keys.70+width.96",
     )
-    fast_paths: Sequence[Values] = [{"width": width, "queries": count} for width in (64, 128) for count in (1, 64)]
+    edges: Sequence[str] = (
+        *(f"queries.{count}+keys.150+width.64+scale.-0.125" for count in (1, 70)),
+        *(f"batch.2+group.3+queries.1+width.{width}{each}" for width in (1, 64) for each in ("", "+bias.each")),
+        *(f"queries.{count}+keys.150+width.64+window.{size}" for count in (1, 70, 150) for size in (1, 149, 150, 4096)),
+        *(f"group.2+queries.{count}+keys.150+width.64+causal.no+mask.top_left" for count in (1, 70, 200)),
+        *(f"queries.{count}+keys.{keys}+width.64" for count, keys in ((128, 148), (256, 1100), (513, 533), (200, 70))),
+    )
+    large: Sequence[str] = ("queries.513+width.64",)
+    fast_paths: Sequence[Values] = [
+        {"width": width, "queries": queries, "keys": keys}
+        for width in (64, 128)
+        for queries, keys in ((1, 300), (64, "same"), (129, "plus_20"))
+    ]
     corners: Sequence[Values] = [{"batch": 2, "queries": 1, "keys": 4097, "width": width} for width in (64, 128)]
     has_plain_rule = True
 
@@ -101,11 +122,13 @@ class Attention(Table):
     def required(self) -> Iterator[Values]:
         """A fast path asks for a width, a phase, and that all options but its own are off."""
         prompts, pasts = cycle((64, 129, 65, 128, 33)), cycle((128, 257, 63, 300))
+        prefixes = cycle(((128, 148), (70, 199), (64, 320), (4, 259), (200, 277), (65, 129), (96, 97)))
         for width in (32, 64, 80, 96, 128, 256):
             for feature in _FEATURES:
                 alone = OFF | feature | {"width": width, "value_width": "same"}
                 yield alone | {"queries": next(prompts), "keys": "same"}
                 yield alone | {"queries": 1, "keys": next(pasts)}
+                yield alone | dict(zip(("queries", "keys"), next(prefixes), strict=True))
                 if width == 64:
                     yield alone | {"queries": 1, "keys": 2049, "group": 2}
                     yield alone | {"queries": 513, "keys": "same"}
@@ -116,10 +139,6 @@ class Attention(Table):
             model = OFF | {"kv_heads": kv_heads, "group": group, "width": width, "value_width": value_width}
             yield model | {"queries": 9, "keys": "same", "layout": "split"}
             yield model | {"queries": 1, "keys": 17, "layout": "cached", "values": "keys" if width == 576 else "own"}
-        for width in (64, 128):
-            for scores in ("high", "low"):
-                for queries, keys in ((1, 1025), (256, "same")):
-                    yield OFF | {"width": width, "scores": scores, "queries": queries, "keys": keys}
         for queries in (1, 33):  # across to a padded memory, as long as Whisper's
             yield OFF | {"queries": queries, "keys": 1500, "width": 64, "causal": "no", "pads": "holes"}
         yield OFF | {"queries": 2049, "keys": "same", "width": 64, "value_width": "same"}
@@ -131,8 +150,18 @@ class Attention(Table):
     def rules(self, row: Values, dtype: str) -> Sequence[str]:
         return ("cplrp", "attnlrp") if dtype in HALF_PRECISION else ("cplrp",)  # a float32 signal then meets 16 bits
 
-    def min_tolerance(self, row: Values) -> float:
-        return 0.0 if row["scores"] == "usual" else 5e-4
+    def rounding(self, row: Values, hosts: Hosts, signals: Hosts, pass_name: str, dtype: str) -> Hosts:
+        """Usual scores are small, so there only the rounding to 16 bits counts."""
+        if (
+            row["profile"] == "usual"
+            and row["bias"] not in ("alibi", "large")
+            and (dtype not in HALF_PRECISION or pass_name != "backward")
+        ):
+            return {}
+        of_scores = roundoff(wide_dtype(dtype)) * (8 if pass_name == "relevance" else 1)  # it divides by the output
+        grad = None if pass_name == "forward" else signals["output"]
+        bounds = rounding_bounds(self.call(row, hosts), grad, of_scores, roundoff(dtype))
+        return {n: x * abs(hosts[n]) for n, x in bounds.items() if n in hosts} if pass_name == "relevance" else bounds
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         batch, heads, queries, keys = row["batch"], row["kv_heads"] * row["group"], row["queries"], key_count(row)
@@ -150,14 +179,19 @@ class Attention(Table):
             hosts["k"][:, :, edges] = trial.rounded(hosts["k"][:, :, edges] / 2 + pull)
         if row["values"] == "own":
             hosts["v"] = trial.many(batch, row["kv_heads"], keys, _value_width(row))
-        if row["scores"] != "usual":
-            hosts["q"][..., 0] = trial.rounded(_SHIFT / _scale(row))
-            hosts["k"][..., 0] = 1 if row["scores"] == "high" else -1
-        if row["bias"] != "none":
+        if row["profile"] in OF_ATTENTION:
+            shape_attention(row["profile"], hosts, _scale(row), trial)
+        query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+        if row["bias"] == "alibi":
+            hosts["bias"] = trial.rounded(-(0.5 ** (1 + np.arange(heads) % 8))[None, :, None, None] * abs(query - key))
+        elif row["bias"] != "none":
             shape = {"keys": (1, heads, 1, keys), "each": shapes["each"]}.get(row["bias"], (1, heads, queries, keys))
-            hosts["bias"] = trial.many(*shape)
-        if row["mask"] == "documents":  # whole tiles are hidden, and whole tiles visible
-            query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+            hosts["bias"] = trial.many(*shape, scale=64 if row["bias"] == "large" else 1)
+        if row["bias"] == "hiding":
+            hosts["bias"][..., (query >= 3 * keys // 5) != (key >= 3 * keys // 5)] = -np.inf
+        if row["mask"] == "top_left":
+            hosts["mask"] = np.tri(queries, keys, dtype=bool)[None, None]
+        elif row["mask"] == "documents":  # whole tiles are hidden, and whole tiles visible
             starts = trial.rng.integers(1, max(keys - 1, 2), (batch, 1, 1, 1))
             hosts["mask"] = (query >= starts) == (key >= starts)
         elif row["mask"] != "none":
@@ -186,8 +220,7 @@ class Attention(Table):
                 return {"v": backend.attention_value_backward(grads["output"], call, out, saved)}
             return backward(grads, replace(call, modified=call.softcap is not None))
 
-        # With shifted scores, the terms of relevance cancel to 1 in 120.
-        return Run({"output": out}, backward, relevance if row["scores"] == "usual" else None, modified)
+        return Run({"output": out}, backward, *(() if side.is_function else (relevance, modified)))
 
     def infer(self, row: Values, side: Side, a: Arrays) -> Arrays:
         call = self.call(row, a)
@@ -195,10 +228,12 @@ class Attention(Table):
 
     def inspect(self, row: Values, side: Side, a: Arrays) -> Arrays:
         call, few = self.call(row, a), np.prod(a["q"].shape[:3]) * key_count(row) <= _MAX_WEIGHTS
-        return {"weights": kernels_for(side.backend, call).attention_weights(call)} if few else {}
+        return (
+            {"weights": kernels_for(side.backend, call).attention_weights(call)} if few and not side.is_function else {}
+        )
 
     def wants_bias(self, row: Values) -> bool:
-        return row["bias"] not in ("none", "frozen")
+        return row["bias"] not in ("none", "frozen", "alibi")
 
     def call(self, row: Values, a: Arrays) -> AttentionCall:
         window = None if row["pads"] == "right" else row["window"] or None  # there, `first_key` alone has it
@@ -234,7 +269,9 @@ class Attention(Table):
 
 
 def key_count(row: Values) -> int:
-    return int(row["queries"] if row["keys"] == "same" else row["keys"])
+    if isinstance(keys := row["keys"], int):
+        return keys
+    return int(row["queries"] + int(keys.partition("_")[2] or 0))
 
 
 def _value_width(row: Values) -> int:

@@ -43,10 +43,10 @@ class AttentionOptions(Attention):
         "kv_heads": (1, 3, 32),
         "group": (1, 4, 7),
         "queries": (5, 1, 33, 129, 513),
-        "keys": ("same", 63, 513, 4097),
+        "keys": ("same", 63, 513, 4097, "plus_20"),
         "width": (4, 40, 64, 80, 96, 128, 256),
         "value_width": ("same", 3, 128),
-        "window": (0, 3, 24, 128),
+        "window": (0, 24, 3, 128),
         "scale": ("usual", 1.0),
         **_OPTIONS,
     }
@@ -55,13 +55,16 @@ class AttentionOptions(Attention):
     options = (*Attention.options, *_OPTIONS)
     flexible = (*Attention.flexible, "window")
     typical = (
-        "group.2+queries.33+width.64+softcap.2.0",
-        "group.2+queries.1+keys.128+width.64+sinks.yes",
-        "group.2+queries.33+width.64+window.3+ahead.3",
-        "group.2+queries.33+width.64+relative_bias.yes",
-        "group.2+queries.33+width.64+dropout.0.1",
+        "group.2+queries.128+keys.276+width.64+softcap.2.0",
+        "batch.2+group.3+queries.1+keys.601+width.128+sinks.yes",
+        "group.2+queries.128+keys.276+width.64+relative_bias.yes",
+        "group.2+queries.128+keys.276+width.64+window.24+ahead.3",
+        "batch.3+kv_heads.3+group.7+queries.5+keys.70+width.96+dropout.0.1",
+        "group.2+queries.33+width.256+softcap.50.0",
     )
-    fast_paths = corners = ()  # `required` has each option on them
+    profiles = ("ramp", "sink", "low")
+    fast_paths = corners = edges = large = ()  # `required` has each option on the fast paths
+    depth, draws_calls = 20, False
     has_plain_rule = False
 
     def cost(self, row: Values) -> float:
@@ -87,6 +90,7 @@ class AttentionOptions(Attention):
         for option in _EACH:
             for width in (64, 128):
                 yield plain | option | {"width": width, "queries": 129, "keys": "same"}
+                yield plain | option | {"width": width, "queries": 128, "keys": "plus_20"}
                 if "ahead" not in option:
                     yield plain | option | {"width": width, "queries": 1, "keys": 1025, "group": 4}
         for model in _MODELS.values():
@@ -104,7 +108,7 @@ class AttentionOptions(Attention):
         if row["sinks"] == "yes":  # about as much as all the keys
             hosts["sinks"] = trial.rounded(trial.many(heads) + np.log(min(row["window"] or keys, keys)))
         if row["relative_bias"] != "no":
-            hosts["relative_bias"] = trial.many(heads, queries + keys - 1)
+            hosts["relative_bias"] = trial.many(heads, queries + keys - 1, scale=64 if row["profile"] == "ramp" else 1)
         if _has_positions(row):
             hosts["positions"] = np.cumsum(hosts["key_mask"], axis=1, dtype=np.int64)
         if isinstance(row["ahead"], int) and "first_key" in hosts:  # within the band, as where it skips pads

@@ -7,6 +7,7 @@ import numpy as np
 
 from headwise.backend import DeltaRuleCall
 from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.profiles import with_outliers
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Side, Trial
 
@@ -14,9 +15,14 @@ OPERANDS = ("q", "k", "v", "log_alpha", "beta", "initial_state")
 
 
 class DeltaRule(Table):
-    """With `decay` "slow" the first token still counts at the last, and "ends" has gates of exactly 0 and 1 too."""
+    """With `decay` "slow" the first token still counts at the last, and "ends" has gates of exactly 0 and 1 too.
+
+    With the profile "similar_keys", a chunk's triangular system is nearly all ones, and its powers are huge. With
+    "resets", sums that run past a huge `log a` have no digits left for the small ones after it.
+    """
 
     name = "delta_rule"
+    kernels = ("delta_rule", "delta_rule_step", "delta_rule_backward")
     dimensions = {
         "batch": (1, 2, 9),
         "heads": (2, 1, 3, 32, 64),
@@ -30,15 +36,20 @@ class DeltaRule(Table):
         "gates": ("same", "float32"),
         "layout": ("packed", "split", "fused"),
     }
+    profiles = ("similar_keys", "forgetful", "resets", "outliers", "last_token", "nan")
+    depth = 70
     sizes = ("batch", "heads", "tokens", "width", "value_width")
     reals = ("scale",)
     options = ("order", "scale", "decay", "state", "gates", "layout")
     flexible = ("tokens", "heads")
     typical = (
-        "tokens.33+width.64+value_width.same",
+        "heads.1+tokens.67+width.128+value_width.same",
         "tokens.1+width.128+value_width.same",
     )
-    fast_paths = [{"width": 128, "value_width": "same", "tokens": 1}, {"width": 64, "tokens": 65}]
+    fast_paths = [
+        {"width": 128, "value_width": "same", "tokens": 1},
+        {"width": 64, "value_width": "same", "tokens": 65},
+    ]
     corners = [{"width": 128, "value_width": "same", "tokens": 257, "heads": 1}]
     wide_signals = True
 
@@ -68,10 +79,21 @@ class DeltaRule(Table):
             ends = trial.rng.random(shape) * (np.arange(row["tokens"]) > 0)
             log_alpha = np.select([ends > 0.95, ends > 0.9, ends > 0.8], [-np.inf, -100, 0], log_alpha)
             beta = np.select([ends > 0.85, ends > 0.75], [1, 0], beta)
+        v, place = trial.many(*shape, value_width), np.arange(row["tokens"])
+        if row["profile"] == "similar_keys":
+            k, beta = k[:, :, :1] + 0.1 * k, trial.uniform(*shape, low=0.9)
+        elif row["profile"] == "forgetful":
+            log_alpha = trial.uniform(*shape, low=-20, high=-4)
+        elif row["profile"] == "resets":
+            log_alpha = trial.rounded(
+                np.select([place % 23 == at for at in (2, 11, 20)], [-3e4, -np.inf, 0], log_alpha - 0.05)
+            )
+        elif row["profile"] == "outliers":
+            v = with_outliers(trial, v, 10, 100)
         return {
             "q": trial.many(*shape, width),
             "k": trial.rounded(k / np.linalg.norm(k, axis=-1, keepdims=True)),
-            "v": trial.many(*shape, value_width),
+            "v": v,
             "log_alpha": log_alpha,
             "beta": beta,
             "initial_state": trial.many(*shape[:2], width, value_width, scale=width**-0.5 * (row["state"] == "given")),

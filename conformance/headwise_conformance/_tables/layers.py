@@ -22,17 +22,23 @@ _MODEL = 8
 class _OfLayer(Table):
     family = "layer"
     dtypes = ("float32",)
-    limit, draws_calls = 40.0, False
+    limit, draws_calls, depth = 40.0, False, 4
+    profiles = ("large",)
 
     @abstractmethod
     def layer(self, row: Values) -> Layer: ...
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         layer = self.layer(row)
-        return layer.draw(trial) | ({} if row["pads"] == "none" else {"real": _real(row, layer.shape[:-1], trial)})
+        hosts = layer.draw(trial)
+        hosts["x"] *= 4 if row["profile"] == "large" else 1  # scores grow as its square
+        return hosts | ({} if row["pads"] == "none" else {"real": _real(row, layer.shape[:-1], trial)})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         return self.layer(row).start(side, a, **({"padding_mask": a["real"]} if "real" in a else {}))
+
+    def min_tolerance(self, row: Values, hosts: Hosts, dtype: str) -> float:
+        return 1e-3 if row["profile"] == "large" else 0.0
 
     def is_step(self, row: Values) -> bool:
         return False
@@ -63,7 +69,7 @@ class Windows(_OfLayer):
     sizes = ("batch", "rows", "tokens", "window", "heads", "width")
     options = ("shift", "filler", "bias", "pads")
     flexible = ("rows", "tokens")
-    typical = ("rows.7+tokens.14+window.7+width.32+shift.masked+bias.yes",)
+    typical = ("batch.9+rows.14+tokens.14+window.7+width.32+shift.masked+bias.yes",)
 
     def cost(self, row: Values) -> float:
         window, sides = row["window"], [side for side in (row["rows"], row["tokens"]) if side]
@@ -111,7 +117,7 @@ class Convolution(_OfLayer):
     }
     sizes = ("batch", "tokens", "heads", "width", "size")
     options = ("decay", "pads")
-    typical = ("tokens.5+heads.4+width.128",)
+    typical = ("width.8192",)
 
     def cost(self, row: Values) -> float:
         channels = row["heads"] * (row["width"] + 8)
@@ -136,6 +142,7 @@ class Cache(_OfLayer):
     """
 
     name = "cache"
+    has_gradients = False
     dimensions = {
         "kind": ("multi_head", "latent"),
         "batch": (1, 2, 9),

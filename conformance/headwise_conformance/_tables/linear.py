@@ -7,16 +7,20 @@ import numpy as np
 
 from headwise.backend import Array, NarrowWeight
 from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.profiles import with_outliers
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._tables.tokenwise import BATCHES, MLP_WIDTHS, MODEL_WIDTHS, TOKENS, leading_shape, token_count
-from headwise_conformance._trial import Side, Trial
+from headwise_conformance._trial import Side, Trial, roundoff, wide_dtype
 
 _MAX_WIDENED = 1 << 20
 _SIDES = (("inputs", "outputs"), ("outputs", "inputs"))
 
 
 class Linear(Table):
+    """With the profile "sparse", 98% of the inputs are zero, as after a ReLU. With "positive", no terms cancel."""
+
     name = "linear"
+    kernels: Sequence[str] = ("linear", "linear_backward", "linear_weight_backward")
     dimensions = {
         "batch": BATCHES,
         "tokens": TOKENS,
@@ -26,11 +30,14 @@ class Linear(Table):
         "layout": ("packed", "fused", "transposed"),
     }
     extras = {"weight": ("trained", "frozen")}
+    profiles: Sequence[str] = ("outliers", "sparse", "positive", "last_token", "nan")
+    depth = 600
+    edges: Sequence[str] = ("batch.0+tokens.1+inputs.1+outputs.5", "tokens.64+inputs.64+outputs.64+bias.yes")
     sizes = ("batch", "tokens", "inputs", "outputs")
     options: tuple[str, ...] = ("bias", "layout")
     typical = (
-        "tokens.64+inputs.576+outputs.512+bias.yes",
-        "tokens.1+inputs.576+outputs.512",
+        "tokens.67+inputs.576+outputs.576+bias.yes",
+        "tokens.1+inputs.576+outputs.576",
     )
     fast_paths = [{side: 4096, other: 64, "tokens": count} for side, other in _SIDES for count in (1, 64)]
     corners: Sequence[Values] = [{"inputs": 2048, "outputs": 2048, "tokens": count} for count in (4, 1, 129)]
@@ -54,7 +61,23 @@ class Linear(Table):
             "x": trial.many(*leading_shape(row), inputs),
             "weight": trial.many(outputs, inputs, scale=inputs**-0.5),
         }
+        if row["profile"] == "outliers":
+            hosts["x"] = with_outliers(trial, hosts["x"], massive=8000)
+            hosts["weight"][1::53] *= 16
+            hosts["weight"].flat[5::4099] *= 128
+        elif row["profile"] == "sparse":
+            hosts["x"] = trial.rounded(30 * np.maximum(hosts["x"] - 2, 0))
+            hosts["weight"][2::7] = hosts["x"][..., 1::5, :] = 0
+        elif row["profile"] == "positive":
+            hosts = {name: abs(x) for name, x in hosts.items()}
         return hosts | ({"bias": trial.many(outputs)} if row["bias"] == "yes" else {})
+
+    def rounding(self, row: Values, hosts: Hosts, signals: Hosts, pass_name: str, dtype: str) -> Hosts:
+        """Every addition after a massive term rounds at that term's size."""
+        if row["profile"] == "usual" or pass_name != "forward":
+            return {}
+        terms = abs(hosts["x"]) @ abs(hosts["weight"]).T
+        return {"output": row["inputs"] ** 0.5 * roundoff(wide_dtype(dtype)) * terms}
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend = side.backend
@@ -85,6 +108,7 @@ class NarrowLinear(Linear):
     """With `values` "far", float16 weights are subnormal, and bfloat16 ones lie beyond float16's range."""
 
     name = "narrow_linear"
+    kernels = ("linear", "linear_backward")
     dimensions = {
         "batch": (1, 3),
         "tokens": (2, 1, 7, 64, 513),
@@ -100,8 +124,10 @@ class NarrowLinear(Linear):
     options = ("bias", "stored", "memory", "values", "layout")
     dtypes = ("float32",)
     limit, draws_calls = 60.0, False
-    corners = large = ()
-    typical = ("tokens.1+inputs.576+outputs.512+memory.mapped", "tokens.7+inputs.576+outputs.65+stored.float16")
+    profiles = ("outliers", "sparse")
+    depth = 130
+    corners = large = edges = ()
+    typical = ("tokens.1+inputs.576+outputs.576+memory.mapped", "tokens.7+inputs.576+outputs.65+stored.float16")
 
     def required(self) -> Iterator[Values]:
         for stored in self.dimensions["stored"]:

@@ -8,10 +8,10 @@ from headwise.checks import tolerance
 from headwise_conformance._oracle.pointwise import ACTIVATIONS
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._tables.linear import as_stored
+from headwise_conformance._tables.profiles import with_outliers
 from headwise_conformance._tables.table import Table, Values
 from headwise_conformance._trial import Side, Trial
 
-_TOKENS = 3
 _LONG = 1000  # the steps that the backend is told to expect
 _MAX_HEADS = 128
 _MODELS: dict[str, Values] = {
@@ -22,14 +22,17 @@ _MODELS: dict[str, Values] = {
 
 
 class Step(Table):
-    """Three tokens through a decoder, by one runner. The weights change in place after the first, and the caches move
-    to other buffers after the second. With `window`, every other layer's first live token moves on. Where `stored` is
-    "mixed", a backend with `mixed_precision` gets every weight as a bfloat16 array, as in a model of that dtype.
+    """`steps` tokens through a decoder, by one runner. The weights change in place after the first, and the caches
+    move to other buffers after the second. With `window`, every other layer's first live token moves on. Where `stored`
+    is "mixed", a backend with `mixed_precision` gets every weight as a bfloat16 array, as in a model of that dtype.
 
-    A backend whose `replay` gives None has its kernels called in turn, as the modules would.
+    A backend whose `replay` gives None has its kernels called in turn, as the modules would. The profiles put
+    outliers in the residual stream, one-hot weights in attention, and large inputs in the activation.
     """
 
     name = "step"
+    has_gradients = False
+    kernels = ("replay",)
     dimensions = {
         "layers": (1, 2, 80),
         "model": (8, 65, 576, 4096, 8192),
@@ -50,12 +53,16 @@ class Step(Table):
         "scale": ("usual", 0.2),
         "stored": ("same", "bfloat16", "float16", "mixed"),
     }
+    extras = {"steps": (3, 70)}
+    edges = ("width.64+past.63+steps.70", "width.64+past.255+window.yes+steps.70")
+    profiles = ("outliers", "peaked", "large")
+    depth = 20
     sizes = ("layers", "model", "mlp", "kv_heads", "group", "width", "past")
     reals = ("eps", "scale")
     options = ("window", "norm", "qk_norm", "rope", "kind", "gated", "bias", "block", "eps", "scale", "stored")
     dtypes = ("float32",)
     limit, draws_calls = 50.0, False
-    typical = ("model.65+mlp.65+width.64+past.63",)
+    typical = ("model.576+mlp.65+width.64+past.300",)
 
     def cost(self, row: Values) -> float:
         heads, keys = row["kv_heads"] * row["group"], row["kv_heads"] * row["width"]
@@ -91,10 +98,21 @@ class Step(Table):
             )
         for index, number in enumerate(decoder.inputs):
             shape = decoder.shapes[number]
-            hosts[f"input {index}"] = trial.many(_TOKENS, *shape, scale=0.7 if len(shape) == 2 else 1)  # cos or sin
+            hosts[f"input {index}"] = trial.many(
+                row["steps"], *shape, scale=0.7 if len(shape) == 2 else 1
+            )  # cos or sin
         for buffer in range(2 * row["layers"]):
-            hosts[f"buffer {buffer}"] = trial.many(1, row["kv_heads"], row["past"] + _TOKENS - 1, row["width"])
+            hosts[f"buffer {buffer}"] = trial.many(1, row["kv_heads"], row["past"] + row["steps"] - 1, row["width"])
+        if row["profile"] == "outliers":
+            hosts["input 0"] = with_outliers(trial, hosts["input 0"])
+        elif row["profile"] == "peaked":  # in the first layer, where no rounding has been amplified yet
+            hosts["buffer 0"][:, :, row["past"] // 2 :] *= 64
+        elif row["profile"] == "large":
+            hosts[f"weight {decoder.last_gate}"] *= 64
         return hosts
+
+    def min_tolerance(self, row: Values, hosts: Hosts, dtype: str) -> float:
+        return 1e-3 if row["profile"] == "peaked" else 0.0  # scores of 200 are known to 1e-5, times the depth
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend, decoder = side.backend, _Decoder(row)
@@ -113,14 +131,14 @@ class Step(Table):
             for keys, values, slide in zip(buffers[::2], buffers[1::2], slides, strict=True)
         ]
         runner, outputs = decoder.runner(backend, weights), {}
-        for token in range(_TOKENS):
+        for token in range(row["steps"]):
             if token == 1 and backend.mutable:
                 for number in written:
                     weights[number] *= -1
             elif token == 1:
                 runner = decoder.runner(backend, weights | {number: -weights[number] for number in written})
             elif token == 2:
-                pasts = [_moved(backend, past) for past in pasts]
+                pasts = [_moved(backend, past, row["steps"] + 2) for past in pasts]
             with backend.decoding(_LONG):
                 given = [a[f"input {index}"][token, ...] for index in range(len(decoder.inputs))]
                 outputs[f"output of token {token}"] = runner(given, pasts)
@@ -134,12 +152,12 @@ class Step(Table):
         return False  # `start` has been through `decoding` already
 
 
-def _moved(backend: Backend, past: Past) -> Past:
+def _moved(backend: Backend, past: Past, spare: int) -> Past:
     """As a full cache grows."""
     count = past.stop - past.first
     live = [buffer[..., past.first : past.stop, :] for buffer in (past.keys, past.values)]
     keys, values = (
-        backend.write_rows(backend.zeros((*x.shape[:2], count + 5, x.shape[3]), x.dtype), 0, x) for x in live
+        backend.write_rows(backend.zeros((*x.shape[:2], count + spare, x.shape[3]), x.dtype), 0, x) for x in live
     )
     return Past(keys, values, 0, count)
 
@@ -188,6 +206,7 @@ class _Decoder:
 
     def _mlp(self, x: int) -> int:
         row, is_gated = self.row, self.row["gated"] == "yes"
+        self.last_gate = len(self.shapes)
         wide = [self._linear(x, row["mlp"]) for _ in range(1 + is_gated)]
         return self._linear(self._do("gated_activation" if is_gated else "activation", wide, row["kind"]), row["model"])
 

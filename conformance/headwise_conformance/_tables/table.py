@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from headwise_conformance._case import ALL
 from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.profiles import SIGNALS
 from headwise_conformance._trial import Side, Trial
 
 Value: TypeAlias = int | float | str
@@ -21,40 +22,51 @@ _PLAIN = "plain"
 class Table(ABC):
     """Attributes:
     name: the kernel's.
+    kernels: the methods of a backend that its rows call.
     family: "kernel" where the backend's methods are called directly, and "layer" where a module calls them.
     dtypes: those that its rows run in.
     limit: the cost past which two values do not meet in the fixed set.
     draws_calls: whether the fixed set has sequences of calls for every cheap value, or for `typical` alone.
     dimensions: the values of each. The first is the plainest, and later ones shrink towards it.
     extras: dimensions that only `required` rows and a model's calls set.
+    profiles: the hard values that `draw` gives in place of the usual ones, as the dimension `profile` says. Each
+        comes on every fast path, and with every cheap value. "nan" and "last_token" need nothing of `draw`.
     sizes: the dimensions that may be any whole number.
     reals: those that may be any real number.
     options: those that change no shape. A backend may bake one into a compiled kernel, or branch on it.
     flexible: those that are moved to make a pair of other values valid or affordable.
-    typical: a prompt's call and a step's in a small model, as they are spelled. Sequences of calls always have these.
+    typical: a small model's call in each phase, as it is spelled. `--quick` is built on these shapes.
+    edges: rows that are run although some value in them has no effect, as a window longer than the sequence.
+    depth: how many calls a deep model makes before it reverses the first.
     fast_paths: sizes for which backends write special code. Each meets every value of every option.
     corners: sizes that are large in two dimensions at once, as a real model's are. Each comes plain, and with each
         option alone, whatever it costs.
     large: rows, as they are spelled, whose arrays are large enough for a backend to cache or to reuse.
+    has_gradients: whether its rows have reverse passes.
     has_plain_rule: whether the kernels of relevance in gradient form give true gradients.
     wide_signals: whether gradients come in float32 or better.
     """
 
     name: str
+    kernels: Sequence[str] = ()
     family = "kernel"
     dtypes: Sequence[str] = ALL
     limit = 100.0
     draws_calls = True
     dimensions: Mapping[str, Sequence[Value]]
     extras: Mapping[str, Sequence[Value]] = {}
+    profiles: Sequence[str]
     sizes: Sequence[str]
     reals: Sequence[str] = ()
     options: Sequence[str] = ()
     flexible: Sequence[str] = ()
     typical: Sequence[str]
+    edges: Sequence[str] = ()
+    depth = 130
     fast_paths: Sequence[Values] = ()
     corners: Sequence[Values] = ()
     large: Sequence[str] = ()
+    has_gradients = True
     has_plain_rule = False
     wide_signals = False
 
@@ -124,9 +136,13 @@ class Table(ABC):
         """The arrays and outputs that are float32 when the rest has 16 bits."""
         return ()
 
-    def min_tolerance(self, row: Values) -> float:
+    def min_tolerance(self, row: Values, hosts: Hosts, dtype: str) -> float:
         """What float32 itself loses on these inputs, where that is more than usual."""
         return 0.0
+
+    def rounding(self, row: Values, hosts: Hosts, signals: Hosts, pass_name: str, dtype: str) -> Hosts:
+        """For results whose terms cancel, how far rounding may move each element in a right kernel."""
+        return {}
 
     def size(self, row: Values) -> int:
         return int(max(row[name] for name in self.sizes if isinstance(row[name], int)))
@@ -136,8 +152,12 @@ class Table(ABC):
         return f"{self.family}.{self.name}"
 
     @cached_property
+    def known(self) -> Mapping[str, Sequence[Value]]:
+        return {**self.dimensions, **self.extras, "profile": ("usual", *self.profiles), "signal": tuple(SIGNALS)}
+
+    @cached_property
     def plainest(self) -> Values:
-        return {name: values[0] for name, values in (*self.dimensions.items(), *self.extras.items())}
+        return {name: values[0] for name, values in self.known.items()}
 
     def spell(self, row: Values) -> str:
         """As `keys.4097+width.128`. Plainest values are left out."""
@@ -152,9 +172,9 @@ class Table(ABC):
 
     def read(self, text: str) -> Values | None:
         """The row that `spell` gave this text, in any order; or None if there is none."""
-        row, known = dict(self.plainest), {**self.dimensions, **self.extras}
+        row = dict(self.plainest)
         for name, _, word in (part.partition(".") for part in text.split("+") if text != _PLAIN):
-            listed = {str(value): value for value in known.get(name, ())}
+            listed = {str(value): value for value in self.known.get(name, ())}
             if word in listed:
                 row[name] = listed[word]
             elif name in self.sizes and re.fullmatch("[1-9][0-9]{0,8}", word):

@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from headwise_conformance._case import HALF_PRECISION
 from headwise_conformance._layouts import OF_MODELS
 from headwise_conformance._oracle.pointwise import ACTIVATIONS
 from headwise_conformance._subjects import Arrays, Hosts, Run
+from headwise_conformance._tables.profiles import with_outliers
 from headwise_conformance._tables.table import Table, Values
-from headwise_conformance._trial import Side, Trial
+from headwise_conformance._trial import Side, Trial, roundoff, wide_dtype
 
 BATCHES = (1, 0, 2, 3, 17)
 TOKENS = (2, 1, 7, 16, 64, 129, 512, 1025, 4097, 65537)
@@ -27,9 +29,10 @@ def token_count(row: Values) -> int:
 
 
 class Norm(Table):
-    """Inputs are about as small as `eps`, so that it counts; or, if "large", their squares overflow float16."""
+    """Usual inputs are about as small as `eps`, so that it counts. The squares of "large" ones overflow float16."""
 
     name = "norm"
+    kernels = ("norm", "norm_backward", "norm_weight_backward", "norm_modified_backward")
     dimensions = {
         "batch": BATCHES,
         "heads": (0, 3, 64),
@@ -38,20 +41,22 @@ class Norm(Table):
         "kind": ("rms", "layer"),
         "bias": ("no", "yes"),
         "eps": (0.1, 1e-3, 1e-5, 1e-6),
-        "values": ("small", "large"),
         "weight": ("same", "float32"),
         "layout": ("packed", "split", "fused", "transposed"),
     }
+    profiles = ("outliers", "large", "off_center", "zeros", "last_token", "nan")
     sizes = ("batch", "heads", "tokens", "width")
     reals = ("eps",)
-    options = ("kind", "bias", "eps", "values", "weight", "layout")
+    options = ("kind", "bias", "eps", "weight", "layout")
     typical = (
-        "tokens.64+width.1024+kind.layer+bias.yes",
+        "tokens.67+width.768+kind.layer+bias.yes",
+        "tokens.67+width.768+eps.1e-06",
         "tokens.1+width.4096",
     )
+    depth = 520
     fast_paths = [{"width": 4096, "tokens": 1}, {"width": 4096, "tokens": 16}, {"width": 128, "tokens": 64}]
     corners = [{"width": 4096, "tokens": 129}]
-    large = ("tokens.256+width.4096",)
+    large = ("tokens.512+width.2048",)
 
     def cost(self, row: Values) -> float:
         return float(2 + token_count(row) * (2.5e-4 + 1.7e-4 * row["width"]))
@@ -66,15 +71,25 @@ class Norm(Table):
                     plain = {"batch": 1, "heads": 0, "layout": "packed", "weight": "same"}
                     yield plain | {"width": width, "tokens": tokens, "kind": kind, "bias": bias}
 
+    def min_tolerance(self, row: Values, hosts: Hosts, dtype: str) -> float:
+        """A mean of 1,000 deviations is known to about a ten-thousandth of one, times the error of its sum."""
+        return float(500 * (16 + row["width"] ** 0.5) * roundoff(wide_dtype(dtype)) * (row["profile"] == "off_center"))
+
     def wide(self, row: Values) -> Sequence[str]:
         return ("inverse_std", "weight") if row["weight"] == "float32" else ("inverse_std",)
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         width = row["width"]
-        spread, mean = (200, 2) if row["values"] == "large" else (max(3 * row["eps"] ** 0.5, 3e-3), 0.5)
+        hard = {"large": (200, 2), "off_center": (1, 30 if trial.dtype in HALF_PRECISION else 1000), "outliers": (1, 0)}
+        spread, mean = hard.get(row["profile"], (max(3 * row["eps"] ** 0.5, 3e-3), 0.5))
         x = mean + trial.many(*leading_shape(row), width)
         x[..., :2] = mean + np.array([-1, 1]) * (1 + abs(x[..., :2] - mean))  # no short row is nearly constant
         hosts = {"x": trial.rounded(spread * x), "weight": trial.uniform(width, low=0.5, high=1.5)}
+        if row["profile"] == "outliers":
+            hosts["x"] = with_outliers(trial, hosts["x"])
+            hosts["weight"][1::7] = trial.rounded(np.resize([-2, 0, 23, 5e-5], hosts["weight"][1::7].shape))
+        elif row["profile"] == "zeros":  # as pads may be
+            hosts["x"].reshape(-1, width)[::3] = 0
         return hosts | ({"bias": trial.many(width)} if row["bias"] == "yes" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
@@ -94,7 +109,10 @@ class Norm(Table):
 
 
 class Rope(Table):
+    """Usual angles are random. With the profile "positions" they are a model's, so most are tiny."""
+
     name = "rope"
+    kernels = ("rope", "rope_backward")
     dimensions = {
         "batch": (1, 2, 3, 17),
         "heads": (2, 0, 1, 9, 32, 64, 128),
@@ -106,6 +124,8 @@ class Rope(Table):
         "gain": (1.0, 1.35),  # YaRN's, which makes it more than a rotation
         "layout": OF_MODELS,
     }
+    profiles = ("outliers", "positions", "last_token", "nan")
+    depth = 260
     sizes = ("batch", "heads", "tokens", "width", "rotary_dim")
     options = ("rotary_dim", "pairs", "angles", "gain", "layout")
     flexible = ("batch", "heads")
@@ -144,8 +164,12 @@ class Rope(Table):
     def draw(self, row: Values, trial: Trial) -> Hosts:
         samples = () if row["angles"] == "shared" else (row["batch"], 1)[: 2 if row["heads"] else 1]
         angles = np.float32(2 * np.pi) * trial.rng.random((*samples, row["tokens"], self._pairs(row)), np.float32)
+        if row["profile"] == "positions":
+            starts = 7 * np.arange(np.prod(samples, dtype=int)).reshape(*samples, 1) + (row["tokens"] == 1)
+            angles = (starts + np.arange(row["tokens"]))[..., None] * 5e5 ** np.linspace(0, -1, self._pairs(row))
+        x = trial.many(*leading_shape(row), row["width"])
         tables = {f.__name__: trial.rounded(row["gain"] * f(angles), trial.wide) for f in (np.cos, np.sin)}
-        return {"x": trial.many(*leading_shape(row), row["width"])} | tables
+        return {"x": with_outliers(trial, x, 20, 1200) if row["profile"] == "outliers" else x} | tables
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         rotation = a["cos"], a["sin"], row["pairs"] == "interleaved"
@@ -161,22 +185,24 @@ class Rope(Table):
 
 
 class Activation(Table):
-    """With `values` "large", every fourth input is far out on the tails."""
+    """With the profile "large", every fourth input is far out on the tails. With "negative", most are below -10."""
 
     name = "activation"
+    kernels = ("activation", "activation_backward", "gated_activation", "gated_activation_backward")
     dimensions = {
         "batch": BATCHES,
         "tokens": TOKENS,
         "width": (8, 65, 128, 1025, 1536, 2048, 3072, 4864, 8192, *MLP_WIDTHS),
         "kind": tuple(ACTIVATIONS),
         "gated": ("no", "yes"),
-        "values": ("small", "large"),
         "layout": ("packed", "fused", "transposed"),
     }
+    profiles = ("large", "negative", "zeros", "last_token", "nan")
     sizes = ("batch", "tokens", "width")
-    options = ("kind", "gated", "values", "layout")
+    options = ("kind", "gated", "layout")
     typical = (
-        "tokens.33+width.2048+gated.yes",
+        "tokens.33+width.3072+gated.yes",
+        "tokens.33+width.3072+kind.gelu_tanh",
         "tokens.1+width.14336+gated.yes",
     )
     fast_paths = [{"width": 14336, "tokens": 1}, {"width": 1536, "tokens": 16}]
@@ -196,9 +222,15 @@ class Activation(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         x = trial.many(*leading_shape(row), row["width"], scale=1.5)
-        if row["values"] == "large":
-            x[..., 3::4] *= 64
-        return {"x": x} | ({"up": trial.many(*x.shape)} if row["gated"] == "yes" else {})
+        if row["profile"] == "large":
+            x[..., 3::4] *= np.resize([8, 32, 128], x[..., 3::4].shape[-1])
+        elif row["profile"] == "negative":
+            x = trial.rounded(8 * x - 20 * (np.arange(row["width"]) > 0))
+        elif row["profile"] == "zeros":
+            x[..., ::3], x[..., 1::6] = 0, trial.rounded(x[..., 1::6] / 4096)
+        return {"x": x} | (
+            {"up": trial.many(*x.shape, scale=16 if row["profile"] == "large" else 1)} if row["gated"] == "yes" else {}
+        )
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend, x, kind = side.backend, a["x"], row["kind"]
@@ -217,35 +249,41 @@ class ArrayMethods(Table):
     """What a cache and the relevance rules ask of a backend. `tokens` rows are written after `start` others."""
 
     name = "arrays"
+    has_gradients = False
+    kernels = ("write_rows", "sum_to", "stabilize", "erf")
     dimensions = {
         "batch": (1, 3),
         "heads": (2, 8, 128),
         "tokens": (2, 1, 65, 513, 4097),
         "start": (1, 0, 63, 256, 4095, 32768),
         "width": (8, 64, 128, 576),
-        "epsilon": (0.5, 1e-2),
+        "epsilon": (1e-8, 0.5, 1e-2),
         "layout": ("packed", "split", "cached"),
     }
+    profiles = ("outliers", "zeros")
     sizes = ("batch", "heads", "tokens", "start", "width")
     options = ("epsilon", "layout")
-    typical = ("heads.8+tokens.1+start.256+width.64",)
+    typical = ("heads.8+tokens.7+start.253+width.64",)
 
     def cost(self, row: Values) -> float:
         return float(1 + (4e-4 * row["tokens"] + 8e-5 * row["start"]) * row["batch"] * row["heads"] * row["width"])
 
     def wide(self, row: Values) -> Sequence[str]:
-        return "stabilize", "erf"
+        return "1 / stabilize", "erf"
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         lengths = {"x": row["tokens"], "buffer": row["start"] + row["tokens"] + 1}
-        return {name: trial.many(row["batch"], row["heads"], count, row["width"]) for name, count in lengths.items()}
+        hosts = {name: trial.many(row["batch"], row["heads"], count, row["width"]) for name, count in lengths.items()}
+        hosts["x"] = trial.rounded(hosts["x"] + np.copysign(0.25, hosts["x"]))  # or one reciprocal would hide the rest
+        hosts["x"][..., ::3] *= row["profile"] != "zeros"
+        return hosts | ({"x": with_outliers(trial, hosts["x"], 10, 1200)} if row["profile"] == "outliers" else {})
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend, x, buffer_rows = side.backend, a["x"], a["buffer"].shape[2]
         outputs = {
             "write_rows": backend.write_rows(backend.copy(a["buffer"]), row["start"], x),
             "sum_to": backend.sum_to(x, (x.shape[1], 1, x.shape[3])),
-            "stabilize": backend.stabilize(x, row["epsilon"]),
+            "1 / stabilize": 1 / backend.stabilize(x, row["epsilon"]),
             "erf": backend.erf(backend.widen(x)),
             "take": backend.xp.take(a["buffer"], buffer_rows - 1 - backend.arange(0, buffer_rows), axis=2),
         }

@@ -13,12 +13,12 @@ from headwise._checks import one_of, positive_number, whole_number
 from headwise._diff import builtin
 from headwise._diff.case import STABLE_CONFIG, Case, given_case
 from headwise._diff.compare import Comparison, Runner
-from headwise._diff.passes import PASSES, run_passes
+from headwise._diff.model_outcome import add_live_outcome, add_recorded_outcome, record_prediction
+from headwise._diff.passes import PASSES, Parts, run_passes
 from headwise._diff.predicting import prediction_of
 from headwise._diff.recording import SUFFIX, Recording, Trace
 from headwise._diff.result import Diff
 from headwise._diff.side import BY_PRECISION, Side
-from headwise._diff.stakes import add_live_outcome, add_recorded_outcome, record_prediction
 from headwise._errors import ConfigError, HeadwiseError
 from headwise._files import PathLike
 from headwise._lrp import LRPConfig
@@ -209,7 +209,9 @@ def _follow_peer(peer: DiffPeer, follower: Side, request: Request, comparison: C
     if case.options:
         raise ConfigError(f"{peer.name} cannot be given options")
     (stages, logits), passes = peer.run(case.model), comparison.passes
-    outputs = {(name, stage): {"output": output} for name in passes for stage, output in stages.items()}
+    outputs: dict[tuple[str, str], Parts] = {
+        (name, stage): {"output": output} for name in passes for stage, output in stages.items()
+    }
     recording = Recording(stages=outputs, prediction=prediction_of(case.model, logits), partial=True)
     comparison.note(f"{peer.name} runs forward only, so gradients, relevance and decoding were not compared.")
     if BY_PRECISION.index(peer.dtype) > BY_PRECISION.index(follower.dtype):

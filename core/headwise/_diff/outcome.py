@@ -30,10 +30,10 @@ class Prediction:
     independent: bool
     relevance: dict[int, tuple[int, Floats]] = field(default_factory=dict)
 
-    def log_probabilities(self, last: int) -> Floats:
-        """(last, 1, classes); or (last, classes, 2) if each class is a yes or a no of its own."""
-        z = self.logits[-last:].astype(np.float64)
-        z = np.stack([z, np.zeros_like(z)], axis=-1) if self.independent else z[:, None]
+    def log_probabilities(self, position: int) -> Floats:
+        """(1, classes); or (classes, 2) if each class is a yes or a no of its own."""
+        z = self.logits[position].astype(np.float64)
+        z = np.stack([z, np.zeros_like(z)], axis=-1) if self.independent else z[None]
         z = z - z.max(axis=-1, keepdims=True)
         result: Floats = z - np.log(np.exp(z).sum(axis=-1, keepdims=True))
         return result
@@ -119,13 +119,13 @@ def as_json(record: Any) -> dict[str, Any]:
 def compare_predictions(a: Prediction, b: Prediction, costs: Mapping[str, float]) -> DiffOutcome:
     """At the final positions that both have."""
     count, whole = min(len(a.logits), len(b.logits)), max(a, b, key=lambda each: len(each.logits))
-    with np.errstate(all="ignore"):
-        log_a, log_b = a.log_probabilities(count), b.log_probabilities(count)
-        kls = (np.exp(log_a) * (log_a - log_b)).sum(axis=(1, 2))
-        gaps = np.abs(a.logits[-count:].astype(np.float64) - b.logits[-count:]).max(axis=1)
     positions = []
     for index in range(-count, 0):
-        position, finite = max(len(whole.logits), len(whole.tokens)) + index, math.isfinite(gaps[index])
+        with np.errstate(all="ignore"):
+            log_a, log_b = a.log_probabilities(index), b.log_probabilities(index)
+            kl = float((np.exp(log_a) * (log_a - log_b)).sum())
+            gap = float(np.abs(a.logits[index].astype(np.float64) - b.logits[index]).max())
+        position, finite = max(len(whole.logits), len(whole.tokens)) + index, math.isfinite(gap)
         one, other = a.relevance.get(position), b.relevance.get(position)
         positions.append(
             PositionDiff(
@@ -134,8 +134,8 @@ def compare_predictions(a: Prediction, b: Prediction, costs: Mapping[str, float]
                 top_a=a.names[index],
                 top_b=b.names[index],
                 flipped=bool(a.logits[index].argmax() != b.logits[index].argmax()),
-                kl=max(float(kls[index]), 0.0) if finite else math.inf,
-                logit_gap=float(gaps[index]) if finite else math.inf,
+                kl=max(kl, 0.0) if finite else math.inf,
+                logit_gap=gap if finite else math.inf,
                 rank_correlation=_spearman(one[1], other[1]) if one and other and one[0] == other[0] else None,
             )
         )

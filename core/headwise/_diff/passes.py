@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from headwise._devices import get_backend
 from headwise._diff.case import Case
 from headwise._diff.side import Side, rounded
+from headwise._diff.spill import SpillError
 from headwise._errors import HeadwiseError, UnsupportedRuleError
 from headwise._inference import inference
 from headwise._modules.containers import Sequential
@@ -74,7 +75,7 @@ def run_passes(
                     _reverse(case, module, record, tap)
         except UnsupportedRuleError as error:
             listener.skip(name, str(error))
-        except MemoryError:
+        except (MemoryError, SpillError):
             raise
         except Exception as error:
             if name == "forward" and isinstance(error, HeadwiseError):

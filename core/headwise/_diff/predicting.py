@@ -1,4 +1,4 @@
-"""Runs a model on one side for its logits and relevance at every position, and prices each stage's error."""
+"""Runs a model on one side for its logits and relevance at every position, and for each stage's share of the KL."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from headwise._errors import UnsupportedRuleError
 from headwise._op import Op, Pass, Signals, Walk
 from headwise._stages import Stage
 from headwise._tape import MarkOp, Tape, Value
-from headwise._tolerances import discrepancy, tolerance
+from headwise._tolerances import discrepancy, scale_of, tolerance
 from headwise.plugins import DiffModel
 
 
@@ -31,6 +31,8 @@ class Predictor:
     def __init__(self, case: Case, model: DiffModel, side: Side) -> None:
         self._model, self._side, self._config = model, side, case.config
         self._module, self._x = side.twin(case.module, side.dtype), side.take(case.x, side.dtype)
+        for parameter in self._module.parameters():
+            parameter.requires_grad = False  # their gradients are as large as the model
         self._options = {**case.options, **model.options}
 
     def predict(self, asked: Prediction | int) -> Prediction:
@@ -46,7 +48,7 @@ class Predictor:
             targets = {position: target for position, (target, _) in asked.relevance.items()}
         with suppress(UnsupportedRuleError):  # the relevance passes report it
             for position, target in targets.items():
-                seed = np.zeros((count, classes))
+                seed = np.zeros_like(found.logits)
                 seed[position] = (np.arange(classes) == target) - (classes > 1) / classes  # less the mean logit
                 signal = backend.from_numpy(seed.reshape(tuple(y.shape)), backend.dtype_name(backend.widen(y)))
                 gradient = record.reverse(Pass.MODIFIED_GRADIENT, [signal], self._config).signals[0]
@@ -59,26 +61,29 @@ class Predictor:
 
         That KL is `(p' - p) . (z' - z)` for logits z and probabilities p. To first order, `z' - z` is the sum over
         stages of `dz/dy (y' - y)`, where y is what this side makes of the recorded inputs. So one backward pass from
-        `p' - p` prices every stage.
+        `p' - p` gives every stage's share.
         """
         backend, count = self._side.backend, len(theirs.logits)
         noise = tolerance("forward", "float64" if self._side.dtype == "float64" else "float32")
-        if not noise < discrepancy(theirs.logits, own.logits[-count:]).error < np.inf:
+        scale = scale_of(own.logits[-count:])
+        errors = (discrepancy(*rows, scale).error for rows in zip(theirs.logits, own.logits[-count:], strict=True))
+        if not noise < max(errors) < np.inf:
             return {}  # this side's own rounding differs from run to run by as much
-        pull = np.exp(theirs.log_probabilities(count)) - np.exp(own.log_probabilities(count))
-        pull = pull[..., 0] if own.independent else pull[:, 0]
-        seed = np.zeros(own.logits.shape)
-        seed[-count:] = pull / np.abs(pull).max()  # so that it does not underflow in 16 bits
-        total = float((seed[-count:] * (theirs.logits - own.logits[-count:])).sum())
+        seed = np.zeros_like(own.logits)
+        for position in range(-count, 0):  # one at a time, since all of them in float64 are large
+            pull = np.exp(theirs.log_probabilities(position)) - np.exp(own.log_probabilities(position))
+            seed[position] = pull[:, 0] if own.independent else pull[0]
+        seed /= np.abs(seed).max()  # so that it does not underflow in 16 bits
+        total = float(np.vecdot(seed[-count:], theirs.logits - own.logits[-count:]).sum(dtype=float))
         if not total > 0:
             return {}
-        pricer = _Pricer(self._side, recording)
-        y, record = self._module._record_call(self._x, dict(self._options), pricer)
-        record.reverse(Pass.GRADIENT, [self._side.take(seed.reshape(y.shape), "float64")], self._config)
-        # The recording has the last stage at the last position only, so that one is priced from the logits.
+        meter = _ShareMeter(self._side, recording)
+        y, record = self._module._record_call(self._x, dict(self._options), meter)
+        record.reverse(Pass.GRADIENT, [backend.from_numpy(seed.reshape(y.shape), self._side.dtype)], self._config)
+        # The recording has the last stage at the last position only, so that one's share comes from the logits.
         left = theirs.logits - backend.to_numpy(y).reshape(seed.shape)[-count:]
-        pricer.prices[pricer.last] += float((seed[-count:] * left).sum())
-        shares = {stage: price / total for stage, price in pricer.prices.items() if price}
+        meter.shares[meter.last] += float(np.vecdot(seed[-count:], left).sum(dtype=float))
+        shares = {stage: share / total for stage, share in meter.shares.items() if share}
         return shares if np.isfinite(list(shares.values())).all() else {}
 
 
@@ -92,12 +97,12 @@ class _Feeder(Outcome):
         return {name: part for name, part in recorded.items() if name in parts and parts[name].shape == part.shape}
 
 
-class _Pricer(_Tap):
+class _ShareMeter(_Tap):
     """Goes forward on the recorded values, and on the way back multiplies each stage's error by its gradient."""
 
     def __init__(self, side: Side, recording: Recording) -> None:
         super().__init__(side, "forward", _Feeder(recording))
-        self.prices, self.last = defaultdict[str, float](float), ""
+        self.shares, self.last = defaultdict[str, float](float), ""
         self._errors = defaultdict[Op, list[Floats]](list)
 
     def forward(self, tape: Tape, stage: Stage, op: Op, inputs: Sequence[Value | None], output: Value) -> Value:
@@ -110,7 +115,7 @@ class _Pricer(_Tap):
     def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:
         for error, signal in zip(self._errors.pop(op, ()), signals, strict=False):
             if signal is not None:
-                self.prices[stage.name] += float(np.multiply(walk.backend.to_numpy(signal), error, dtype=float).sum())
+                self.shares[stage.name] += float(np.multiply(walk.backend.to_numpy(signal), error, dtype=float).sum())
 
     def leaving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> Signals:
         return signals

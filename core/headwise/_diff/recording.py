@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from headwise._diff.outcome import VERSION, Prediction
 from headwise._diff.passes import PASSES, Parts
 from headwise._diff.side import BY_PRECISION
+from headwise._diff.spill import Spill, SpilledParts
 from headwise._errors import FormatError
 from headwise._files import PathLike, read_tensors, write_tensors
 
@@ -42,14 +42,16 @@ class Recording(Outcome):
     A `partial` one is a peer's, which has only some of the stages.
     """
 
-    stages: dict[tuple[str, str], dict[str, NDArray[Any]]] = field(default_factory=dict)
+    stages: dict[tuple[str, str], Parts] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     prediction: Prediction | None = None
     partial: bool = False
+    _spill: Spill = field(default_factory=Spill)
 
     def hear(self, pass_name: str, stage: str, parts: Parts) -> Parts:
-        copies = {name: np.array(part, order="C") for name, part in parts.items()}
-        self.stages.setdefault((pass_name, stage), {}).update(copies)
+        kept = self.stages.setdefault((pass_name, stage), SpilledParts(self._spill))
+        assert isinstance(kept, SpilledParts)
+        kept.add(parts)
         return {}
 
 
@@ -101,7 +103,7 @@ class Trace:
         try:
             cases = {}
             for case, entry in json.loads(metadata["cases"]).items():
-                stages = {
+                stages: dict[tuple[str, str], Parts] = {
                     (pass_name, stage): {name: tensors["/".join((case, pass_name, stage, name))] for name in names}
                     for pass_name, stage, names in entry["stages"]
                 }

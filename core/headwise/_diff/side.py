@@ -18,6 +18,7 @@ from headwise._transfer import to_numpy
 from headwise.backend import Array, Backend
 
 BY_PRECISION = ("bfloat16", "float16", "float32", "float64")
+_MIN_SHARED = 1 << 18
 
 
 def rounded(host: NDArray[Any], dtype: str) -> NDArray[Any]:
@@ -58,10 +59,17 @@ class Side:
         """`host` on this side, after rounding to `precision`. It shares no memory, so no kernel can spoil `host`."""
         return self.backend.from_numpy(rounded(host, precision), self.dtype)
 
+    def _weight(self, host: NDArray[Any], precision: str) -> Array:
+        """`take`, but a large weight that needs no rounding is shared read-only, so that a model is not held twice."""
+        if host.size < _MIN_SHARED or not host.dtype.name == precision == self.dtype or not host.flags.c_contiguous:
+            return self.take(host, precision)
+        (view := host.view()).flags.writeable = False
+        return self.backend.from_numpy(view, self.dtype)
+
     def twin(self, module: Module, precision: str) -> Module:
         """A copy of `module` on this side, with its weights rounded to `precision`, and with no past."""
         copies: dict[int, Any] = {
-            id(p): Parameter(self.take(host_array(module.backend, p.data), precision), None, p.requires_grad)
+            id(p): Parameter(self._weight(host_array(module.backend, p.data), precision), None, p.requires_grad)
             for p in module.parameters()
         }
         # A plain deep copy would take records and caches along, which may be large or refuse to be copied.
