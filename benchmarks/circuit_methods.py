@@ -4,7 +4,7 @@ import click
 import numpy as np
 
 from benchmarks.indirect_objects import CORRUPTIONS, rows
-from headwise.services import print_table
+from headwise._internal.services import print_table
 from headwise_models import LanguageModel, Scores, Task, load
 
 _SIZES = (100, 300, 1000, 3000)

@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 import headwise as hw
-from headwise.services import print_table
+from headwise._internal.services import print_table
 from headwise_models import Citation, LanguageModel, load
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ TEMPLATES = (
 )
 _NAMES = "Mary John Anna Tom Paul Kate Mark Laura Sarah James Rose Adam Alice Peter Emma David Lisa Eric Susan Brian"
 _PLACES, _THINGS = "store park school office garden station house market", "drink ball book ring bone bag key cake"
-CORRUPTIONS = {"swap": "the other name gives", "new": "three new names"}
+CORRUPTIONS = {"swap": "subject swapped", "new": "three new names"}
 
 
 def rows(count: int, templates: int = len(TEMPLATES), corruption: str = "swap") -> list[tuple[str, ...]]:

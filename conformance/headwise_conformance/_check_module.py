@@ -10,9 +10,9 @@ import numpy as np
 
 import headwise as hw
 from headwise import ops
+from headwise._internal.checks import scale_of
 from headwise.backend import Array
-from headwise.checks import scale_of
-from headwise.passes import Keep, Observer, Pass, Stage
+from headwise.ops import Keep, Observer, Pass, Stage
 from headwise_conformance._case import Case
 from headwise_conformance._execution import attempt
 from headwise_conformance._results import Report

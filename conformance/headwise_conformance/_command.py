@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from headwise import ConfigError
-from headwise.services import json_option, print_json, printable, replacing
+from headwise._internal.services import json_option, print_json, printable, replacing
 
 if TYPE_CHECKING:
     from headwise_conformance._selection import Selection

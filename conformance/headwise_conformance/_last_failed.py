@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import headwise as hw
-from headwise.services import replacing
+from headwise._internal.services import replacing
 from headwise_conformance._results import Report
 from headwise_conformance._selection import by_name
 

@@ -18,8 +18,8 @@ import ml_dtypes
 import numpy as np
 
 import headwise as hw
+from headwise._internal.services import PathLike, collect
 from headwise.backend import Array, AttentionCall, DeltaRuleCall, ReferenceBackend
-from headwise.services import PathLike, collect
 from headwise_conformance._case import Case
 from headwise_conformance._checks.row_call import RowCall
 from headwise_conformance._subjects import Hosts

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import click
 
 import headwise as hw
-from headwise.services import PathLike, print_table, printable
+from headwise._internal.services import PathLike, print_table, printable
 from headwise_conformance._results import MAX_SHOWN, STATUSES, Report, Result, Timing, by_group, result_from, shown
 
 FORMAT_VERSION = 1

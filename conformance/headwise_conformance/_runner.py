@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 import headwise as hw
-from headwise.checks import positive_number, whole_number
-from headwise.services import Device, PathLike
-from headwise.services import progress as show_progress
+from headwise._internal.checks import positive_number, whole_number
+from headwise._internal.services import Device, PathLike
+from headwise._internal.services import progress as show_progress
 from headwise_conformance import _row_cases
 from headwise_conformance._case import Case
 from headwise_conformance._execution import Declared

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import chain
 
 import headwise as hw
-from headwise.checks import one_of, positive_number, whole_number
+from headwise._internal.checks import one_of, positive_number, whole_number
 from headwise_conformance import _row_cases
 from headwise_conformance._case import GROUPS, OPT_IN, Case, matches, written
 from headwise_conformance._quick import quick_cases

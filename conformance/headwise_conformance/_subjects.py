@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
+from headwise._internal.passes import record
 from headwise.backend import Array
-from headwise.passes import Pass, record
+from headwise.ops import Pass
 from headwise_conformance._trial import Host, Side, Trial
 
 Arrays = dict[str, Array]

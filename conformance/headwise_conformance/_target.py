@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 import headwise as hw
-from headwise.services import Device
+from headwise._internal.services import Device
 from headwise_conformance._functions.backend import FunctionBackend
 from headwise_conformance._functions.libraries import library_of
 

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from headwise._internal.checks import Discrepancy, discrepancy, scale_of, tolerance
 from headwise.backend import Array, Backend, ReferenceBackend
-from headwise.checks import Discrepancy, discrepancy, scale_of, tolerance
 
 Host: TypeAlias = NDArray[Any]
 

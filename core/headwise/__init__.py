@@ -41,7 +41,7 @@ from headwise._registry import register_plugin
 from headwise._transfer import asarray, to_numpy
 from headwise.backend import Backend
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EGMLA",

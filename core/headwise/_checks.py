@@ -35,7 +35,7 @@ def positive_number(name: str, value: object) -> float:
     return number
 
 
-def switches(**options: object) -> None:
+def check_bools(**options: object) -> None:
     """Each must be true, false or None. Left to `bool`, the text "false" would switch an option on."""
     for name, value in options.items():
         if value is not None and not (isinstance(value, Integral | np.bool_) and value in (0, 1)):

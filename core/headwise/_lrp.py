@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from headwise._checks import finite_number, one_of, positive_number, switches
+from headwise._checks import check_bools, finite_number, one_of, positive_number
 from headwise._errors import ConfigError, UnsupportedRuleError
 
 RULES = ("epsilon", "gamma", "alpha_beta", "zbox")
@@ -40,7 +40,7 @@ class LRPConfig:
     def __post_init__(self) -> None:
         positive_number("epsilon", self.epsilon)
         one_of("attention", self.attention, ATTENTION_RULES)
-        switches(bias_in_denominator=self.bias_in_denominator)
+        check_bools(bias_in_denominator=self.bias_in_denominator)
         if self.rule not in RULES:
             raise _UnknownRuleError(f"rule must be one of {', '.join(map(repr, RULES))}, got {self.rule!r}")
         for name in ("epsilon", "gamma", "alpha", "beta", "low", "high", "residual_gamma"):

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import headwise as hw
 from headwise.backend import ReferenceBackend, TiledBackend
-from headwise.ops import AttentionOp, Tape
-from headwise.passes import Pass
+from headwise.ops import AttentionOp, Pass, Tape
 from support import relative_error
 
 F = hw.functional

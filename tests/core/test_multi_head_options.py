@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise as hw
-from headwise.ops import Initializer, Tape
-from headwise.passes import Keep, Observer, Pass
+from headwise.ops import Initializer, Keep, Observer, Pass, Tape
 from support import central_differences, on, perturbed, relative_error
 
 PLACE = {"device": "reference", "dtype": "float64"}

@@ -15,8 +15,8 @@ import transformers
 import headwise as hw
 from headwise_models import Apply, CheckpointError, SentenceEmbedder, UnsupportedModelError, load
 from models.checkpoints.random_models import perturb
+from models.heads.encoders import save_encoder
 from support import relative_error
-from tasks.encoders import save_encoder
 from tiny_models import edit_json, save_byte_tokenizer, save_tiny
 from transformers_engine.tiny_architectures import tiny_ids, tiny_model
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from headwise.backend import LEAST_EPSILON, Array, AttentionCall, AttentionSignals
+from headwise._internal.kernels import LEAST_EPSILON
+from headwise.backend import Array, AttentionCall, AttentionSignals
 from headwise_cupy._arguments import is_packed
 from headwise_cupy._gpu import Gpu, blocks_for, rows_of
 from headwise_cupy._namespace import BFLOAT16

@@ -59,6 +59,6 @@ def headwise_backends() -> list[BackendInfo]:
     # It ranks below torch until it has passed conformance on a GPU.
     return [
         BackendInfo(
-            name="cupy", create=_create, contract=1, version="0.2.0", locate=_locate, find_gpu=_find_gpu, gpu_rank=10
+            name="cupy", create=_create, contract=1, version="0.3.0", locate=_locate, find_gpu=_find_gpu, gpu_rank=10
         )
     ]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backend import LEAST_EPSILON, Array, AttentionCall, AttentionSignals
+from headwise._internal.kernels import LEAST_EPSILON
+from headwise.backend import Array, AttentionCall, AttentionSignals
 from headwise_numpy import _buffers
 from headwise_numpy._base import FLOAT32, NOTHING, NumpyBase, aligned, kernels_for, packed
 from headwise_numpy._loader import LOADER

@@ -14,4 +14,4 @@ def _create(option: str) -> Backend:
 
 @hookimpl
 def headwise_backends() -> list[BackendInfo]:
-    return [BackendInfo(name="numpy", create=_create, contract=1, version="0.2.0")]
+    return [BackendInfo(name="numpy", create=_create, contract=1, version="0.3.0")]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from headwise import ConfigError, DeviceError, Module, MultiHeadAttention, StateError, inference
-from headwise.passes import Pass, forget, record
+from headwise._internal.passes import forget, record
+from headwise.ops import Pass
 from headwise_torch._backend import TorchBackend
 from headwise_torch._holders import Holder, check_unchanged
 from headwise_torch._outside_autograd import is_marked, mark

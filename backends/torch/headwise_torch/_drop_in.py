@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import headwise as hw
+from headwise._internal.checks import has_shape
 from headwise.backend import Dropout
-from headwise.checks import has_shape
 from headwise_torch._modes import relevance_mode
 
 

@@ -32,6 +32,6 @@ def _find_gpu(kind: str, index: int) -> str:
 def headwise_backends() -> list[BackendInfo]:
     return [
         BackendInfo(
-            name="torch", create=_create, contract=1, version="0.2.0", locate=_locate, find_gpu=_find_gpu, gpu_rank=20
+            name="torch", create=_create, contract=1, version="0.3.0", locate=_locate, find_gpu=_find_gpu, gpu_rank=20
         )
     ]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise.ops import Initializer, Tape, Value
-from headwise.passes import Pass, record
+from headwise._internal.passes import record
+from headwise.ops import Initializer, Pass, Tape, Value
 from headwise_conformance._case import case
 from headwise_conformance._cases.attention import attention, check_function
 from headwise_conformance._checks import (

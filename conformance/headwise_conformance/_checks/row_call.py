@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 import headwise as hw
+from headwise._internal.checks import scale_of
 from headwise.backend import Array
-from headwise.checks import scale_of
 from headwise_conformance._layouts import laid_out
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._tables.profiles import SIGNALS, last_token_only, with_nan

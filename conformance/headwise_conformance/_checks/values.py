@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
-from headwise.checks import FINITE_DIFFERENCE_TOLERANCE, scale_of
+from headwise._internal.checks import FINITE_DIFFERENCE_TOLERANCE, scale_of
 from headwise_conformance._case import ALL, FULL_PRECISION, case
 from headwise_conformance._checks.signals import SEEDED_EPSILON, configs, noise_like, relevance_for, seeded, wide
 from headwise_conformance._oracle.rules import Rule

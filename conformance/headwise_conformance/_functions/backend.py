@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
+from headwise._internal.checks import one_of
 from headwise.backend import Array, AttentionCall, AttentionSignals, Backend
-from headwise.checks import one_of
 from headwise_conformance._functions.conventions import CONVENTIONS, visible
 from headwise_conformance._functions.libraries import Pullback, vjp
 from headwise_conformance._trial import CheckError, Host, NoGradientError, UnsupportedError, finished

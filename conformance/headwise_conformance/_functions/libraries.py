@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import headwise as hw
+from headwise._internal.services import Device
 from headwise.backend import Array, Backend
-from headwise.services import Device
 from headwise_conformance._trial import Host, NoGradientError
 
 Pullback = Callable[[Array], Sequence[Array]]

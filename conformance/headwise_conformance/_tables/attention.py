@@ -8,7 +8,8 @@ from itertools import cycle
 import numpy as np
 
 import headwise as hw
-from headwise.backend import Array, AttentionCall, AttentionSignals, Visibility, kernels_for
+from headwise._internal.kernels import kernels_for
+from headwise.backend import Array, AttentionCall, AttentionSignals, Visibility
 from headwise_conformance._case import HALF_PRECISION
 from headwise_conformance._layouts import OF_MODELS
 from headwise_conformance._subjects import Arrays, Hosts, Run

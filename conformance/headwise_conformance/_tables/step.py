@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from headwise._internal.checks import tolerance
 from headwise.backend import Array, Backend, Instruction, KernelByKernel, Past, RecordedStep, StepRunner
-from headwise.checks import tolerance
 from headwise_conformance._oracle.pointwise import ACTIVATIONS
 from headwise_conformance._subjects import Arrays, Hosts, Run
 from headwise_conformance._tables.linear import as_stored

@@ -11,7 +11,7 @@ from headwise._lrp import RULES
 from headwise._modules.cache import Cache, CacheGroup
 from headwise._modules.layer import AttentionLayer, SequenceLayer
 from headwise._modules.linear import Linear
-from headwise._modules.module import Module, takes
+from headwise._modules.module import Module, accepts_keyword
 from headwise._modules.norms import LayerNorm, RMSNorm
 from headwise._modules.padding import Padding
 from headwise._modules.storage import storable
@@ -116,7 +116,7 @@ def _new_cache(name: str, module: Any) -> Cache | None:
     if not layers and (isinstance(module, Sequential) or not hasattr(module, "new_cache")):
         return None
     owner = module if hasattr(module, "new_cache") or len(layers) > 1 else layers[0]
-    if not hasattr(owner, "new_cache") or not takes(module, "cache", unnamed=True):
+    if not hasattr(owner, "new_cache") or not accepts_keyword(module, "cache", unnamed=True):
         raise ConfigError(f"{where} mixes tokens, so it must take cache, and have new_cache() or one causal layer")
     try:
         cache: Cache = owner.new_cache()
@@ -139,9 +139,9 @@ def _check_tokenwise(name: str, module: Module, x: Value) -> None:
 
 
 def _takes_padding_mask(name: str, module: Module) -> bool:
-    if takes(module, "padding_mask"):
+    if accepts_keyword(module, "padding_mask"):
         return True
     attends = bool(_attention_layers(module))
-    if attends and not takes(module, "padding_mask", unnamed=True):
+    if attends and not accepts_keyword(module, "padding_mask", unnamed=True):
         raise ConfigError(f"{type(module).__name__} (at {name}) holds an attention layer, so it must take padding_mask")
     return attends

@@ -1,6 +1,6 @@
 """Gated DeltaNet (Yang et al. 2024), with the options of Qwen3.5."""
 
-from headwise._checks import divides, finite_number, one_of, positive_number, switches, whole_number
+from headwise._checks import check_bools, divides, finite_number, one_of, positive_number, whole_number
 from headwise._devices import Device
 from headwise._modules.cache import Cache
 from headwise._modules.initializer import Initializer, Seed
@@ -84,7 +84,7 @@ class GatedDeltaNet(SequenceLayer):
         self.conv_size = None if conv_size is None else whole_number("conv_size", conv_size)
         self.conv_activation = one_of("conv_activation", conv_activation, ACTIVATIONS)
         self.decay = one_of("decay", decay, ("sigmoid", "softplus"))
-        switches(decay_first=decay_first, normalize_queries=normalize_queries, gated_norm=gated_norm)
+        check_bools(decay_first=decay_first, normalize_queries=normalize_queries, gated_norm=gated_norm)
         self.decay_first, self.normalize_queries = bool(decay_first), bool(normalize_queries)
         self.scale = finite_number("scale", scale)
         positive_number("norm_eps", norm_eps)

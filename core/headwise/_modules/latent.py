@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headwise._checks import divides, finite_number, positive_number, switches, whole_number
+from headwise._checks import check_bools, divides, finite_number, positive_number, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError
 from headwise._modules.cache import Cache, TokenCache
@@ -67,7 +67,7 @@ class MLA(SoftmaxLayer):
         dtype: str = "float32",
     ) -> None:
         super().__init__(d_model, causal=causal, use_cache=use_cache, device=device, dtype=dtype)
-        switches(out_proj=out_proj, latent_norm=latent_norm, bias=bias)
+        check_bools(out_proj=out_proj, latent_norm=latent_norm, bias=bias)
         self.num_heads, _, self.head_dim = head_sizes(self.d_model, num_heads, None, head_dim)
         self.d_latent, self.rope_dim = whole_number("d_latent", d_latent), whole_number("rope_dim", rope_dim, 0)
         self.value_dim = self.head_dim if value_dim is None else whole_number("value_dim", value_dim)
@@ -81,7 +81,7 @@ class MLA(SoftmaxLayer):
             raise ConfigError(f"rope must be a RoPE, and needs rope_dim above 0; got rope={rope!r}, {rope_dim=}")
         self.rope = (rope or RoPE(device=self.backend, dtype=self.dtype)) if self.rope_dim else None
         if self.rope is not None:
-            self.rope._turned_width(self.rope_dim, "rope_dim")
+            self.rope._rotated_width(self.rope_dim, "rope_dim")
         self.scale = self._default_scale() if scale is None else finite_number("scale", scale)
 
         start = Initializer(self, seed, init).options
@@ -123,9 +123,9 @@ class MLA(SoftmaxLayer):
         q = split_heads(tape, q, self.num_heads)  # (N, H, Lq, head_dim + rope_dim)
         entries = self._through(tape, x, "kv_down_proj", "kv_norm")  # (N, L, d_latent)
         if self.rope is not None:
-            positions, turned = span.positions_for(self.rope), narrow(tape, q, 3, self.head_dim, q.shape[3])
-            turned = tape.run("rope_q", self.rope, turned, positions=positions[..., -span.queries :])
-            q = concat(tape, 3, narrow(tape, q, 3, 0, self.head_dim), turned)
+            positions, rotated = span.positions_for(self.rope), narrow(tape, q, 3, self.head_dim, q.shape[3])
+            rotated = tape.run("rope_q", self.rope, rotated, positions=positions[..., -span.queries :])
+            q = concat(tape, 3, narrow(tape, q, 3, 0, self.head_dim), rotated)
             rotary_key = tape.run("rope_k", self.rope, self._through(tape, x, "k_rope_proj"), positions=positions)
             entries = concat(tape, 2, entries, rotary_key)
         entries = split_heads(tape, entries, 1)  # (N, 1, keys, d_latent + rope_dim)

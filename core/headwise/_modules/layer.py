@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import Window, divides, has_shape, score_mask, switches, whole_number
+from headwise._checks import Window, check_bools, divides, has_shape, score_mask, whole_number
 from headwise._devices import Device
 from headwise._errors import ConfigError, StateError
 from headwise._modules.cache import Cache, TokenCache
@@ -66,7 +66,7 @@ class Span:
         return token_positions(self.length, self.padding, 0 if self.cache is None else self.cache._start)
 
     def positions_for(self, rope: RoPE) -> NDArray[np.int64]:
-        """`positions`, once it is sure that `rope` turns them as it turned the keys in the cache."""
+        """`positions`, once it is sure that `rope` rotates them as it rotated the keys in the cache."""
         positions = self.positions
         if self.cache is not None:
             rope._scaling.check_continues(self.cache._start, positions)
@@ -93,7 +93,7 @@ class SequenceLayer(AttentionLayer):
 
     def __init__(self, d_model: int, *, causal: bool, use_cache: bool, device: Device, dtype: str) -> None:
         super().__init__(d_model, device=device, dtype=dtype)
-        switches(causal=causal, use_cache=use_cache)
+        check_bools(causal=causal, use_cache=use_cache)
         self.causal, self.use_cache = bool(causal), bool(use_cache)
         if use_cache and not self._can_cache:
             raise ConfigError(f"use_cache=True needs {_CACHE_NEEDS}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headwise._checks import has_shape, switches, whole_number
+from headwise._checks import check_bools, has_shape, whole_number
 from headwise._devices import Device
 from headwise._lrp import RULES
 from headwise._modules.initializer import Initializer, Seed
@@ -37,7 +37,7 @@ class Linear(Module):
         super().__init__(device=device, dtype=dtype)
         self.in_features = whole_number("in_features", in_features)
         self.out_features = whole_number("out_features", out_features)
-        switches(bias=bias)
+        check_bools(bias=bias)
         start = Initializer(self, seed, init)
         self.weight = start.weight(self.out_features, self.in_features)
         self.bias = start.constant(0.0, self.out_features) if bias else None

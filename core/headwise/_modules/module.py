@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise._checks import float_dtype, native_array, switches
+from headwise._checks import check_bools, float_dtype, native_array
 from headwise._devices import Device, get_backend
 from headwise._errors import ConfigError, DTypeError, ShapeError, StateError, UnsupportedRuleError
 from headwise._files import PathLike
@@ -138,7 +138,7 @@ class Module:
 
     def set_requires_grad(self, flag: bool, prefix: str = "") -> None:
         """Freeze or thaw the parameter named `prefix`, those under it, or all of them."""
-        switches(flag=flag)
+        check_bools(flag=flag)
         named = dict(self.named_parameters())
         chosen = [p for name, p in named.items() if not prefix or f"{name}.".startswith(f"{prefix}.")]
         if prefix and not chosen:
@@ -312,7 +312,7 @@ def load_module(path: PathLike, *, device: Device = None, dtype: str | None = No
     return module if dtype is None else module.to(dtype=dtype)
 
 
-def takes(module: Module, option: str, *, unnamed: bool = False) -> bool:
+def accepts_keyword(module: Module, option: str, *, unnamed: bool = False) -> bool:
     """Whether the module's call names this keyword; or, with `unnamed`, has `**options` that would let it through."""
     names, is_open = _keywords(type(module).forward if module._is_foreign else type(module).wire)
     return option in names or (unnamed and is_open)

@@ -7,12 +7,12 @@ import numpy as np
 from headwise._checks import (
     Window,
     attention_window,
+    check_bools,
     dropout_rate,
     dropout_seed,
     finite_number,
     one_of,
     positive_number,
-    switches,
     whole_number,
     window_band,
 )
@@ -90,8 +90,8 @@ class MultiHeadAttention(SoftmaxLayer):
     ) -> None:
         self.memory_dim = None if memory_dim is None else whole_number("memory_dim", memory_dim)
         super().__init__(d_model, causal=causal, use_cache=use_cache, device=device, dtype=dtype)
-        switches(use_rope=use_rope, use_qk_norm=use_qk_norm, bias=bias, out_bias=out_bias, output_gate=output_gate)
-        switches(sinks=sinks)
+        check_bools(use_rope=use_rope, use_qk_norm=use_qk_norm, bias=bias, out_bias=out_bias, output_gate=output_gate)
+        check_bools(sinks=sinks)
         self.num_heads, self.num_kv_heads, self.head_dim = head_sizes(self.d_model, num_heads, num_kv_heads, head_dim)
         self.window = attention_window(window, causal)
         self.softcap = None if softcap is None else positive_number("softcap", softcap)
@@ -102,7 +102,7 @@ class MultiHeadAttention(SoftmaxLayer):
             raise ConfigError(f"rope must be a RoPE, and needs use_rope=True; got rope={rope!r}, use_rope={use_rope}")
         self.rope = (rope or RoPE(device=self.backend, dtype=self.dtype)) if use_rope else None
         if self.rope is not None:
-            self.rope._turned_width(self.head_dim, "head_dim")
+            self.rope._rotated_width(self.head_dim, "head_dim")
 
         initializer = Initializer(self, seed, init)
         start = initializer.options

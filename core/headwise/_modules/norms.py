@@ -1,6 +1,6 @@
 """Norms over the last axis. They take `seed` and `init` like every module with weights, but always start as 1."""
 
-from headwise._checks import finite_number, has_shape, positive_number, switches, whole_number
+from headwise._checks import check_bools, finite_number, has_shape, positive_number, whole_number
 from headwise._devices import Device
 from headwise._modules.initializer import Initializer, Seed
 from headwise._modules.module import Module
@@ -58,7 +58,7 @@ class LayerNorm(Module):
     ) -> None:
         super().__init__(device=device, dtype=dtype)
         self.width, self.eps = whole_number("width", width), positive_number("eps", eps)
-        switches(bias=bias)
+        check_bools(bias=bias)
         start = Initializer(self, seed, init)
         self.weight = start.constant(1.0, self.width)
         self.bias = start.constant(0.0, self.width) if bias else None

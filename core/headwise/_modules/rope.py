@@ -23,7 +23,7 @@ _LOOK_AHEAD = 128  # positions
 
 @storable
 class RoPE(Module):
-    """Turns pair i of (..., L, D) by `position * theta^(-2i/D)`: `(a, b) -> (a cos - b sin, a sin + b cos)`.
+    """Rotates pair i of (..., L, D) by `position * theta^(-2i/D)`: `(a, b) -> (a cos - b sin, a sin + b cos)`.
 
     It has no weights, so one instance can serve q, k and every layer.
 
@@ -58,7 +58,7 @@ class RoPE(Module):
         self._latest: tuple[object, Array, Array] | None = None
         self._ahead: tuple[object, range, list[Array]] | None = None
         if self.rotary_dim is not None:
-            self._turned_width(self.rotary_dim, "rotary_dim")
+            self._rotated_width(self.rotary_dim, "rotary_dim")
 
     def forward(self, x: Array, *, offset: int = 0, positions: Any = None) -> Array:
         """Rows are at `offset`, `offset + 1` and so on, or at `offset + positions`: integers, (L,) or (N, L)."""
@@ -66,7 +66,9 @@ class RoPE(Module):
 
     def frequencies(self, width: int, length: int = 1) -> NDArray[np.float64]:
         """The angle per position of each pair, for inputs of this width in a sequence of this length."""
-        return self._scaling.frequencies(self.theta, self._turned_width(width, "width"), whole_number("length", length))
+        return self._scaling.frequencies(
+            self.theta, self._rotated_width(width, "width"), whole_number("length", length)
+        )
 
     def wire(self, tape: Tape, x: Value, *, offset: int = 0, positions: Any = None) -> Value:
         shape = x.shape
@@ -113,18 +115,20 @@ class RoPE(Module):
         return [table[wanted.start - held[1].start : wanted.stop - held[1].start, :] for table in held[2]]
 
     def _new_tables(self, backend: Backend, dtype: str, width: int, positions: NDArray[np.int64]) -> list[Array]:
-        turned, lengths = self._turned_width(width, "x's width"), positions.max(axis=-1)[..., None, None] + 1
-        angles = positions[..., None] * self._scaling.frequencies(self.theta, turned, lengths)
+        rotated, lengths = self._rotated_width(width, "x's width"), positions.max(axis=-1)[..., None, None] + 1
+        angles = positions[..., None] * self._scaling.frequencies(self.theta, rotated, lengths)
         return [backend.from_numpy(f(angles) * self._scaling.magnitude, dtype) for f in (np.cos, np.sin)]
 
-    def _turned_width(self, width: int, name: str) -> int:
-        turned = self.rotary_dim or width
-        if turned % 2:
-            raise _WidthError(f"RoPE turns pairs of channels, so it needs an even width, but {name} is odd: {turned}")
-        if turned > width:
-            raise _WidthError(f"RoPE's rotary_dim={turned} must not exceed {name}, which is {width}")
-        self._scaling.check_width(turned)
-        return turned
+    def _rotated_width(self, width: int, name: str) -> int:
+        rotated = self.rotary_dim or width
+        if rotated % 2:
+            raise _WidthError(
+                f"RoPE rotates pairs of channels, so it needs an even width, but {name} is odd: {rotated}"
+            )
+        if rotated > width:
+            raise _WidthError(f"RoPE's rotary_dim={rotated} must not exceed {name}, which is {width}")
+        self._scaling.check_width(rotated)
+        return rotated
 
 
 class _WidthError(ConfigError, ShapeError):

@@ -1,6 +1,6 @@
 """Attention within shifted windows (Liu et al. 2021), over a sequence or a grid."""
 
-from headwise._checks import finite_number, has_shape, switches
+from headwise._checks import check_bools, finite_number, has_shape
 from headwise._devices import Device
 from headwise._errors import StateError
 from headwise._modules.initializer import Initializer, Seed
@@ -68,7 +68,7 @@ class ShiftedWindowAttention(AttentionLayer):
     ) -> None:
         super().__init__(d_model, device=device, dtype=dtype)
         self._window = Window.of(window_size, shift)
-        switches(
+        check_bools(
             mask_wrapped=mask_wrapped,
             pad=pad,
             mask_filler=mask_filler,

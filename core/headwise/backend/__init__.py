@@ -1,8 +1,7 @@
 """The contract between headwise and a backend. See docs/guides/writing-a-backend.md."""
 
-from headwise.backend._arrays import LEAST_EPSILON
 from headwise.backend._base import Backend
-from headwise.backend._coverage import covered_options, kernels_for
+from headwise.backend._coverage import covered_options
 from headwise.backend._delta_kernels import DeltaRuleCall, DeltaRuleSignals
 from headwise.backend._dropout import Dropout
 from headwise.backend._narrow import NarrowWeight
@@ -12,7 +11,6 @@ from headwise.backend._tiled import TiledBackend
 from headwise.backend._types import Array, AttentionCall, AttentionSignals, Visibility
 
 __all__ = [
-    "LEAST_EPSILON",
     "Array",
     "AttentionCall",
     "AttentionSignals",
@@ -30,5 +28,4 @@ __all__ = [
     "TiledBackend",
     "Visibility",
     "covered_options",
-    "kernels_for",
 ]

@@ -6,13 +6,13 @@ from headwise._checks import (
     Window,
     attention_window,
     broadcasts_to,
+    check_bools,
     dropout_rate,
     dropout_seed,
     finite_number,
     has_shape,
     positive_number,
     score_mask,
-    switches,
     window_band,
 )
 from headwise._devices import Device
@@ -60,7 +60,7 @@ def attention(
         seed: fixes which weights are dropped, on every backend. By default each call draws one.
         device: by default, where `q` is.
     """
-    switches(causal=causal)
+    check_bools(causal=causal)
     call = Call(device, "q", q)
     tape, (queries, keys, values) = call.tape, attention_operands(call, q, k, v)
     scores = (*queries.shape[:3], keys.shape[2])

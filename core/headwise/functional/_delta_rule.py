@@ -1,6 +1,6 @@
 """The gated delta rule."""
 
-from headwise._checks import finite_number, has_shape, switches
+from headwise._checks import check_bools, finite_number, has_shape
 from headwise._devices import Device
 from headwise._ops.delta_rule import DeltaRuleOp
 from headwise.backend import Array
@@ -33,7 +33,7 @@ def gated_delta_rule(
         decay_first: whether the prediction reads `P_t = a_t S_{t-1}`, or the undecayed `P_t = S_{t-1}`.
         device: by default, where `q` is.
     """
-    switches(decay_first=decay_first)
+    check_bools(decay_first=decay_first)
     call = Call(device, "q", q)
     wide = () if call.dtype == "float64" else ("float32",)
     queries, keys, values = call.array("q", q), call.array("k", k), call.array("v", v)

@@ -1,6 +1,6 @@
 """Attention within shifted windows."""
 
-from headwise._checks import finite_number, has_shape, switches, whole_number
+from headwise._checks import check_bools, finite_number, has_shape, whole_number
 from headwise._devices import Device
 from headwise._modules.padding import Padding
 from headwise._modules.windows import Partition, Window
@@ -39,7 +39,7 @@ def windowed_attention(
         device: by default, where `q` is.
     """
     window = Window.of(whole_number("window_size", window_size), shift)
-    switches(mask_wrapped=mask_wrapped, pad=pad)
+    check_bools(mask_wrapped=mask_wrapped, pad=pad)
     call = Call(device, "q", q)
     tape, (queries, keys, values) = call.tape, attention_operands(call, q, k, v)
     batch, _, length, width = queries.shape

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwise import ConfigError
-from headwise.checks import switches
-from headwise.services import progress
+from headwise._internal.checks import check_bools
+from headwise._internal.services import progress
 from headwise_models._arrays import Floats, Integers
 from headwise_models._errors import PromptError
 from headwise_models._explaining.explain import trace_answer
@@ -56,7 +56,7 @@ def cite(
     chat: bool | None,
     template_args: TemplateArgs,
 ) -> Citation:
-    switches(check=check, chat=chat)
+    check_bools(check=check, chat=chat)
     template = text_processor(pipeline).chat_template
     chat = bool(template_args or (template and template.exists)) if chat is None else chat
     if template_args and not chat:

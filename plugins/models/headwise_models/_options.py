@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 
 from headwise import ConfigError, LRPConfig
-from headwise.checks import one_of, switches
+from headwise._internal.checks import check_bools, one_of
+from headwise._internal.passes import ATTENTION_RULES
 from headwise.ops import Rule
-from headwise.passes import ATTENTION_RULES
 from headwise_models._heads.base import SCORES
 from headwise_models._stages.edits import Edits, as_edit_list
 
@@ -43,7 +43,7 @@ class ExplainOptions:
         if self.score is not None:
             one_of("score", self.score, SCORES)
         one_of("attention", self.attention, ATTENTION_RULES)
-        switches(recompute=self.recompute, attention_maps=self.attention_maps)
+        check_bools(recompute=self.recompute, attention_maps=self.attention_maps)
         checked = LRPConfig(gamma=self.gamma, residual_gamma=self.residual_gamma)
         read = list(self.read) if isinstance(self.read, Iterable) and not isinstance(self.read, str) else [self.read]
         plain = {"gamma": checked.gamma, "residual_gamma": checked.residual_gamma, "edit": as_edit_list(self.edit)}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import headwise as hw
+from headwise._internal.passes import Stepper
 from headwise.backend import KernelByKernel, ReferenceBackend
-from headwise.ops import AddOp, MultiplyOp, Value
-from headwise.passes import Observer, Stepper
+from headwise.ops import AddOp, MultiplyOp, Observer, Value
 from headwise_models.kit import MLP
 from support import perturbed, relative_error
 

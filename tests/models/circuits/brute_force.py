@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from families.autograd_rules import hook_for
+from models.families.autograd_rules import hook_for
 
 _NAMES = {
     "attention": ("attn", "attention", "self_attn"),

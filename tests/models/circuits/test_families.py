@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from headwise_models import Task, load
-from latent.test_deepseek import SIZES, build
 from models.circuits.brute_force import Row
+from models.families.test_deepseek import SIZES, build
 from support import DEVICES, relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 

@@ -11,13 +11,13 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 import headwise as hw
-from classifiers.restated import save_classifier
 from headwise_models import PromptError, evaluate, load
 from headwise_models._evaluation.deletion import deleted_parts
 from headwise_models._evaluation.methods import METHODS, Case, rankers
 from headwise_models._evaluation.prompts import short_prompts
 from headwise_models._evaluation.samples import sample_of
 from headwise_models._running.forward import scores
+from models.heads.restated import save_classifier
 from support import relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random, save_tiny
 

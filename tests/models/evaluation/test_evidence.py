@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import headwise as hw
-from classifiers.restated import save_classifier
-from families.tiny_seq2seq import save_seq2seq
 from headwise_models import evaluate, load, long_prompts
 from headwise_models._evaluation.prompts import _parts
+from models.families.tiny_seq2seq import save_seq2seq
+from models.heads.restated import save_classifier
 from support import run_command
 from tiny_models import save_tiny
 

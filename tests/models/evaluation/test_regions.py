@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import headwise as hw
-from classifiers.restated import save_classifier
 from headwise_models import evaluate, load
+from models.heads.restated import save_classifier
 from support import relative_error, run_command
 
 IMAGES = list(np.random.default_rng(0).integers(256, size=(2, 30, 40, 3), dtype=np.uint8))

@@ -13,10 +13,10 @@ import transformers
 
 import headwise as hw
 import headwise_torch
-from classifiers import restated
-from families import autograd_rules
-from families.tiny_seq2seq import save_seq2seq
 from headwise_models import load
+from models.families import autograd_rules
+from models.families.tiny_seq2seq import save_seq2seq
+from models.heads import restated
 from support import relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 

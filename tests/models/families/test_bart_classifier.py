@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import headwise as hw
-from families.autograd_rules import centered, relevance
-from families.tiny_seq2seq import save_seq2seq
 from headwise_models import PromptError, Set, TextClassifier, load
+from models.families.autograd_rules import centered, relevance
+from models.families.tiny_seq2seq import save_seq2seq
 from support import DEVICES, relative_error
 
 IDS = np.random.default_rng(0).integers(3, 256, (2, 17))

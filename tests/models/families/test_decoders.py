@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import load_file
 
 import headwise as hw
-from families.autograd_rules import centered, relevance
 from headwise_models import CheckpointError, evaluate, load
 from headwise_models._evaluation.methods import Case, rankers
 from headwise_models._evaluation.samples import sample_of
 from headwise_models._running.forward import scores
+from models.families.autograd_rules import centered, relevance
 from support import DEVICES, logits_check, relative_error
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 

@@ -10,8 +10,6 @@ import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import headwise as hw
-from families.autograd_rules import centered, relevance
-from families.tiny_seq2seq import CASES, save_seq2seq
 from headwise_models import (
     Add,
     CheckpointError,
@@ -23,6 +21,8 @@ from headwise_models import (
     load,
 )
 from headwise_models._families.t5 import _buckets
+from models.families.autograd_rules import centered, relevance
+from models.families.tiny_seq2seq import CASES, save_seq2seq
 from support import DEVICES, logits_check, relative_error, run_command
 from tiny_models import edit_json
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from families.autograd_rules import centered, relevance
 from headwise_models import load
+from models.families.autograd_rules import centered, relevance
 from support import DEVICES, relative_error
 
 pytestmark = [pytest.mark.hub, pytest.mark.large, pytest.mark.filterwarnings("error::UserWarning:headwise_models")]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise as hw
-from families.tiny_seq2seq import save_seq2seq
 from headwise_models import load
+from models.families.tiny_seq2seq import save_seq2seq
 from models.stages.zoo import save
 
 SETTINGS = st.fixed_dictionaries(

@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 
-from classifiers.restated import save_classifier
 from headwise import HeadwiseError
 from headwise_models import Explanation, Hide, PromptError, Set, Task, load
+from models.heads.encoders import WORDS, save_encoder
+from models.heads.restated import save_classifier
 from support import relative_error
-from tasks.encoders import WORDS, save_encoder
 from tiny_models import LLAMA_SIZES, edit_json, save_byte_tokenizer, save_random, save_tiny
 
 

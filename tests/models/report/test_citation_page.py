@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import headwise as hw
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._report.citation import change
 from headwise_models._results.citation import Citation, CitedSentence, Source
 from support import run_command

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headwise as hw
-from headwise.passes import Pass
+from headwise.ops import Pass
 from headwise_models import Add, Explanation, Hide, PromptError, Set
 from headwise_models._explaining.recorded import RecordedPass
 from headwise_models._options import ExplainOptions

@@ -9,10 +9,10 @@ import torch
 import headwise as hw
 from headwise_models import Activation, Add, Explanation, PromptError, Set, load
 from headwise_models._running import memory
+from models.heads.encoders import save_encoder
 from models.stages import hooked
 from models.stages.zoo import LANGUAGE, PICTURE, PICTURES, SEQ2SEQ
 from support import DEVICES, relative_error
-from tasks.encoders import save_encoder
 
 CLOSE, EXACT = 2e-5, 1e-9  # transformers keeps its norms, rotations and softmax in float32
 IDS, SHORT = [5, 9, 3, 17, 8, 11, 6], [7, 4, 13, 12]

@@ -3,10 +3,10 @@
 import numpy as np
 import transformers
 
-from classifiers.restated import save_classifier
-from delta.test_qwen3_5 import save_text
-from families.tiny_seq2seq import save_seq2seq
-from latent.test_deepseek import SIZES, build
+from models.families.test_deepseek import SIZES, build
+from models.families.test_qwen3_5 import save_text
+from models.families.tiny_seq2seq import save_seq2seq
+from models.heads.restated import save_classifier
 from tiny_models import LLAMA_SIZES, save_random, save_tiny
 
 PICTURE = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)

@@ -10,9 +10,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 import headwise as hw
-from classifiers.restated import save_classifier
 from headwise_models import CheckpointError, explain_dataset, load
-from tasks.encoders import save_encoder
+from models.heads.encoders import save_encoder
+from models.heads.restated import save_classifier
 from tiny_models import edit_json, save_tiny
 
 TEXTS = [

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import headwise as hw
-from classifiers.restated import save_classifier
 from headwise_models import CheckpointError, PromptError, load
 from headwise_models._checkpoints.source import Source
 from headwise_models._vision.images import open_image
 from headwise_models._vision.patches import Patching
 from headwise_models._vision.preprocessor import Preprocessor
+from models.heads.restated import save_classifier
 from tiny_models import edit_json
 
 COLOURS = np.array([[[250, 10, 10], [10, 250, 10], [10, 10, 250]], [[0, 0, 0], [128, 128, 128], [250, 250, 10]]])

@@ -1,4 +1,4 @@
-// RoPE: (a, b) -> (a cos - b sin, a sin + b cos). A `direction` of -1 turns the other way, which is the gradient.
+// RoPE: (a, b) -> (a cos - b sin, a sin + b cos). A `direction` of -1 rotates the other way, which is the gradient.
 #include "tensor.cuh"
 
 // cosines and sines broadcast to (..., P). A thread takes one pair, or two of the channels that pass through.
@@ -15,9 +15,9 @@ KERNEL rope(Index first_block, Tensor x, Tensor cosines, Tensor sines, Index int
     if (i < pairs) {
         const Real cosine = load(cosines, row.in(cosines) + i * cosines.stride[3]);
         const Real sine = load(sines, row.in(sines) + i * sines.stride[3]) * Real(direction);
-        const Real turned = a * cosine - b * sine;
+        const Real rotated = a * cosine - b * sine;
         b = a * sine + b * cosine;
-        a = turned;
+        a = rotated;
     }
     store(y, to + first * y.stride[3], a);
     if (second < width) store(y, to + second * y.stride[3], b);

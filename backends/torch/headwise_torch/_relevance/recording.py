@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise import ConfigError, DTypeError, LRPConfig, ShapeError, StateError
-from headwise.checks import finite_number, whole_number
+from headwise._internal.checks import finite_number, whole_number
 from headwise_torch._modes import relevance_mode
 from headwise_torch._relevance.lineage import Lineage, elementwise
 from headwise_torch._relevance.mode import RuleMode

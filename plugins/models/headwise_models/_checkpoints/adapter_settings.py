@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from headwise.checks import finite_number
+from headwise._internal.checks import finite_number
 from headwise_models._checkpoints.config import implemented
 from headwise_models._errors import CheckpointError, UnsupportedModelError
 

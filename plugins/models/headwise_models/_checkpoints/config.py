@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from headwise import RoPE
-from headwise.checks import one_of, positive_number, whole_number
+from headwise._internal.checks import one_of, positive_number, whole_number
 from headwise_models._checkpoints.generation_settings import KEYS as GENERATION_KEYS
 from headwise_models._errors import CheckpointError, UnsupportedModelError
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import Backend, Module, Parameter
+from headwise._internal.services import progress
 from headwise.backend import NarrowWeight
-from headwise.services import progress
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.table import Place, Table, places
 from headwise_models._checkpoints.tensor_file import TensorFile, copy_floats

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from headwise import ConfigError
-from headwise.checks import finite_number, positive_number, switches, whole_number
+from headwise._internal.checks import check_bools, finite_number, positive_number, whole_number
 from headwise_models._checkpoints.source import Source
 from headwise_models._errors import CheckpointError
 
@@ -172,7 +172,7 @@ class GenerationSettings:
             asked: the caller's. None turns a setting off, and `do_sample` or any sampling setting asks for sampling.
         """
         asked = dict(asked)
-        switches(do_sample=(samples := asked.pop("do_sample", None)))
+        check_bools(do_sample=(samples := asked.pop("do_sample", None)))
         if unknown := [key for key in asked if key not in _ALWAYS | _SAMPLING and key not in _REFUSED]:
             raise ConfigError(f"{unknown[0]} is not a setting; they are do_sample, {', '.join(_SAMPLING | _ALWAYS)}")
         if samples is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple, Self
 
-from headwise.checks import one_of, whole_number
+from headwise._internal.checks import one_of, whole_number
 from headwise_models._checkpoints.config import implemented
 from headwise_models._checkpoints.source import Source
 from headwise_models._errors import CheckpointError, UnsupportedModelError

@@ -8,7 +8,7 @@ from glob import escape
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from headwise.services import PathLike
+from headwise._internal.services import PathLike
 from headwise_models._checkpoints.hub import download
 from headwise_models._errors import CheckpointError, ModelNotFoundError
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise.backend import Array
-from headwise.ops import Padding, Tape, Value
-from headwise.passes import Keep
+from headwise.ops import Keep, Padding, Tape, Value
 from headwise_models._arrays import Floats, finite_on_host, left_padded
 from headwise_models._circuits.graph import Graph
 from headwise_models._circuits.head_operands import HeadOperands

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from headwise.backend import Array
-from headwise.ops import Tape, Value
-from headwise.passes import Keep, Pass
+from headwise.ops import Keep, Pass, Tape, Value
 from headwise_models._arrays import Floats, all_on_host
 from headwise_models._circuits.batch import Batch, Run
 from headwise_models._circuits.head_operands import HeadOperands

@@ -15,11 +15,15 @@ from headwise.backend import Array, Backend
 from headwise.ops import (
     AttentionOp,
     GateOp,
+    Keep,
     LinearOp,
+    MarkOp,
+    Observer,
     Op,
     Padding,
     Role,
     Rule,
+    Stage,
     Tape,
     TrueGradient,
     Value,
@@ -30,7 +34,6 @@ from headwise.ops import (
     reshape,
     split_heads,
 )
-from headwise.passes import Keep, MarkOp, Observer, Stage
 from headwise_models._networks.blocks import Branch, add_branches, last_tokens
 from headwise_models._networks.network import without_none
 

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from headwise import ConfigError
-from headwise.checks import one_of, switches, whole_number
-from headwise.services import progress
+from headwise._internal.checks import check_bools, one_of, whole_number
+from headwise._internal.services import progress
 from headwise_models._arrays import Floats
 from headwise_models._circuits.batch import Batch
 from headwise_models._circuits.faithfulness import kept_parts, metric_of
@@ -163,7 +163,7 @@ class _Study:
 
     def _check(self, kind: str, by_token: bool, only: Any) -> int:
         """Return the length of the first row."""
-        switches(by_token=by_token)
+        check_bools(by_token=by_token)
         self.graph.check(kind)
         lengths = [len(pair.clean) for pair in self._pairs]
         if by_token and kind not in ("nodes", "layers"):

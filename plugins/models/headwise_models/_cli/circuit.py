@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from headwise import ConfigError
-from headwise.services import print_json, print_table
+from headwise._internal.services import print_json, print_table
 from headwise_models._circuits.graph import KINDS
 from headwise_models._circuits.structure import unfit
 from headwise_models._circuits.study import METHODS

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from headwise import ConfigError, FormatError
-from headwise.services import print_json, print_table, printable
+from headwise._internal.services import print_json, print_table, printable
 from headwise_models._cli.options import (
     check_outputs,
     load_model,

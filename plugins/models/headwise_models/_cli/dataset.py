@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from headwise.services import print_json, printable
+from headwise._internal.services import print_json, printable
 from headwise_models._cli.options import load_model, refuse
 from headwise_models._datasets.distributed import own_device, under_torchrun
 from headwise_models._datasets.explain_dataset import BATCH_SIZE, explain_dataset

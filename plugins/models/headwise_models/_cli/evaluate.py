@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from headwise import ConfigError, FileError, FormatError
-from headwise.services import print_json, print_table
+from headwise._internal.services import print_json, print_table
 from headwise_models._cli.dataset import INPUT_HELP, check_input, reading_options
 from headwise_models._cli.options import check_outputs, load_model, model_options, refuse, template_option
 from headwise_models._datasets.choices import Choices

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from headwise import ConfigError
-from headwise.passes import ATTENTION_RULES
-from headwise.services import print_json
+from headwise._internal.passes import ATTENTION_RULES
+from headwise._internal.services import print_json
 from headwise_models._cli.activation import activation_options
 from headwise_models._cli.dataset import dataset_options, run_dataset
 from headwise_models._cli.options import (
@@ -78,7 +78,7 @@ _FOR_LANGUAGE_MODELS = ("chat", "system", "template_args", "answer", "generate",
 @click.option("--heads", is_flag=True, help="Show the heads that carry the most relevance.")
 @click.option("--attention-maps", is_flag=True, help="Also find where each head looks.")
 @click.option("--html", metavar="FILE", help="Write an interactive page that works offline.")
-@click.option("--png", metavar="FILE", help="Write a picture.")
+@click.option("--png", metavar="FILE", help="Write a plot.")
 @dataset_options
 @activation_options
 def explain_command(**given: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from headwise import ConfigError
-from headwise.services import print_json, printable
+from headwise._internal.services import print_json, printable
 from headwise_models._cli.options import (
     chat_options,
     check_media,

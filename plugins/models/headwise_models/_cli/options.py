@@ -13,7 +13,7 @@ import click
 from click.core import ParameterSource
 
 from headwise import ConfigError, FileError, MissingFileError
-from headwise.services import device_option, json_option
+from headwise._internal.services import device_option, json_option
 from headwise_models._datasets.prompt_file import parse_ids
 from headwise_models._errors import PromptError
 from headwise_models._loading.load import load

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from headwise import FormatError
-from headwise.services import json_option, print_json, printable, progress, replacing
+from headwise._internal.services import json_option, print_json, printable, progress, replacing
 from headwise_models._cli.options import check_outputs, refuse
 from headwise_models._datasets.csv_reader import find_name
 from headwise_models._datasets.results import read_results

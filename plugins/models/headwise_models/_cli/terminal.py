@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
-from headwise.services import print_table, printable
+from headwise._internal.services import print_table, printable
 from headwise_models._arrays import Floats
 from headwise_models._report import sentences
 from headwise_models._report.media import Medium

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, takewhile
 from typing import Any, BinaryIO
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._datasets.lines import MOST_CHARACTERS
 from headwise_models._datasets.prompt_file import Row
 from headwise_models._datasets.result_formats import ResultFormat, StoredResult, canonical, parsed

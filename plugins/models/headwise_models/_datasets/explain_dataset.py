@@ -9,8 +9,8 @@ from itertools import chain
 from typing import Any
 
 from headwise import ConfigError, HeadwiseError, StateError
-from headwise.checks import whole_number
-from headwise.services import PathLike, printable, progress
+from headwise._internal.checks import whole_number
+from headwise._internal.services import PathLike, printable, progress
 from headwise_models._datasets.batching import batches, windows
 from headwise_models._datasets.distributed import Ranks, joined_ranks
 from headwise_models._datasets.explainer import RowExplainer

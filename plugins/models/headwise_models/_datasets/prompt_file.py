@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from headwise import FormatError
-from headwise.checks import one_of
+from headwise._internal.checks import one_of
 from headwise_models._datasets.csv_reader import (
     HEAD_LINES,
     MOST_SCANNED,

@@ -16,7 +16,7 @@ from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
 from headwise import ConfigError, FileError, FormatError
-from headwise.services import replacing
+from headwise._internal.services import replacing
 from headwise_models._datasets.csv_results import DELIMITERS, CsvResults
 from headwise_models._datasets.lines import open_text, read_errors
 from headwise_models._datasets.prompt_file import BINARY_SUFFIXES, Row

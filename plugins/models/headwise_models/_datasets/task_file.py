@@ -5,8 +5,8 @@ import warnings
 from difflib import get_close_matches
 
 from headwise import FormatError
-from headwise.checks import one_of
-from headwise.services import PathLike
+from headwise._internal.checks import one_of
+from headwise._internal.services import PathLike
 from headwise_models._circuits.task import Task
 from headwise_models._datasets.choices import Choices
 from headwise_models._datasets.csv_reader import find_name

@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from headwise import BackendUnavailableError, ConfigError
-from headwise.checks import one_of
+from headwise._internal.checks import one_of
 from headwise.plugins import DiffModel, DiffPeer
 from headwise_models._diffing.adapter import DiffCall, is_transformers_model
 from headwise_models._diffing.stage_map import Heard, StageMap

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from headwise import Module, Parameter
 from headwise.backend import Array
-from headwise.ops import Op, Tape, Value
-from headwise.passes import MarkOp, Observer, Stage
+from headwise.ops import MarkOp, Observer, Op, Stage, Tape, Value
 from headwise_models._checkpoints.table import Place, places
 from headwise_models._family import Plan
 

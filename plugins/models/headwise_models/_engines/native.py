@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, Linear, LRPConfig, Module, MultiHeadAttention, asarray
+from headwise._internal.passes import check_rule
 from headwise.backend import Array, TiledBackend
 from headwise.ops import Gamma, Keep, Observer, Op, Pass, Role, Stage, Tape, Value, Walk
-from headwise.passes import check_rule
 from headwise_models._arrays import Floats, finite_on_host
 from headwise_models._checkpoints.generation_settings import GenerationSettings
 from headwise_models._checkpoints.source import Source

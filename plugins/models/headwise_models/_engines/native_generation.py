@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from headwise import MLA, StateError
+from headwise._internal.passes import Stepper
 from headwise.backend import Array
 from headwise.ops import Role, Tape, Value
-from headwise.passes import Stepper
 from headwise_models._arrays import Floats, Integers, finite_on_host
 from headwise_models._checkpoints.generation_settings import GenerationSettings
 from headwise_models._engines.base import Call, GenerationRequest, observed_logits

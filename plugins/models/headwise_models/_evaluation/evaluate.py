@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from headwise import ConfigError
-from headwise.checks import one_of, switches, whole_number
-from headwise.services import progress
+from headwise._internal.checks import check_bools, one_of, whole_number
+from headwise._internal.services import progress
 from headwise_models._datasets.explainer import check_chats
 from headwise_models._errors import PromptError
 from headwise_models._evaluation import figure as _figure  # noqa: F401 (it gives an evaluation its plot)
@@ -63,7 +63,7 @@ def evaluate(
         seed: of the random order and of the bootstrap.
     """
     pipeline = checked_pipeline(model)
-    switches(chat=chat)
+    check_bools(chat=chat)
     chat_options = check_chats(model, template_args) if chat or template_args else {}
     steps, seed = whole_number("steps", steps, 2), whole_number("seed", seed, 0)
     if steps > MOST_STEPS:

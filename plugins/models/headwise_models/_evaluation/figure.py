@@ -4,7 +4,7 @@ from io import BytesIO
 from itertools import cycle
 from typing import Any
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._evaluation.methods import title_of
 from headwise_models._evaluation.result import Evaluation
 from headwise_models._results.views import plot

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwise import ConfigError
-from headwise.checks import one_of
+from headwise._internal.checks import one_of
 from headwise.ops import Pass
 from headwise_models._arrays import Floats
 from headwise_models._evaluation.deletion import same_score, scores_without

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from headwise import ConfigError
-from headwise.checks import whole_number
+from headwise._internal.checks import whole_number
 from headwise_models._errors import PromptError
 from headwise_models._heads.logits import LabelHead, NextTokenHead
 from headwise_models._pipeline import Pipeline

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from headwise import StateError
-from headwise.checks import has_shape, one_of
-from headwise.services import printable
+from headwise._internal.checks import has_shape, one_of
+from headwise._internal.services import printable
 from headwise_models._arrays import Flags, Floats
 from headwise_models._results.codec import Result
 from headwise_models._results.views import HasPlot

@@ -10,8 +10,8 @@ from operator import add
 import numpy as np
 
 from headwise import ConfigError
+from headwise._internal.services import progress
 from headwise.ops import Role
-from headwise.services import progress
 from headwise_models._errors import PromptError
 from headwise_models._explaining.assembly import Traced, assembled, explanation
 from headwise_models._explaining.recorded import RecordedPass, check_explainable

@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from headwise import MLA, RMSNorm, RoPE
-from headwise.checks import divides
+from headwise._internal.checks import divides
 from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Experts, Family, Plan, Routing, Stored
 

@@ -1,7 +1,7 @@
 """GPT-2."""
 
 from headwise import LayerNorm, MultiHeadAttention
-from headwise.checks import divides
+from headwise._internal.checks import divides
 from headwise_models.kit import BLANK, MLP, Block, Config, Decoder, Family, Plan, Stored, Table, within
 
 _BLOCK: Table = {

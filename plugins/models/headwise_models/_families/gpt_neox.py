@@ -3,7 +3,7 @@
 from functools import partial
 
 from headwise import LayerNorm, MultiHeadAttention
-from headwise.checks import divides
+from headwise._internal.checks import divides
 from headwise_models.kit import BLANK, MLP, Block, Config, Decoder, Family, Plan, Stored, Table, within
 
 _UNUSED = r".*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headwise import LayerNorm, Linear, Module, ShiftedWindowAttention
-from headwise.checks import whole_number
+from headwise._internal.checks import whole_number
 from headwise.ops import AddOp, MeanOp, Role, Tape, Value, permute, reshape, take
 from headwise_models import kit
 from headwise_models.kit import BLANK, MLP, Block, CheckpointError, Config, Encoder, Family, Part, Patching, Plan, blank

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise.checks import whole_number
+from headwise._internal.checks import whole_number
 
 _Chances = NDArray[np.float64]  # positive, falling, and adding up to 1
 _Kept = slice | NDArray[np.bool_]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headwise import ConfigError, Module, Parameter, Sequential, ShapeError, Softmax, asarray, inference, to_numpy
-from headwise.checks import whole_number
+from headwise._internal.checks import whole_number
 from headwise_models._checkpoints.generation_settings import GenerationSettings
 from headwise_models._engines.native import NativeEngine
 from headwise_models._engines.output_layers import OutputLayer

@@ -4,7 +4,7 @@ import warnings
 from typing import Any, TypeVar, overload
 
 from headwise import BackendUnavailableError, ConfigError
-from headwise.services import Device, collect, install_command
+from headwise._internal.services import Device, collect, install_command
 from headwise_models._engines.plugin import EngineInfo, LoadRequest
 from headwise_models._errors import CheckpointError, UnsupportedModelError
 from headwise_models._loading.native import load_native

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from headwise import Backend, get_backend
-from headwise.checks import float_dtype
+from headwise._internal.checks import float_dtype
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.digest import Digest
 from headwise_models._checkpoints.filling import fill

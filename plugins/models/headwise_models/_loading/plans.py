@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from headwise.checks import one_of
-from headwise.services import collect
+from headwise._internal.checks import one_of
+from headwise._internal.services import collect
 from headwise_models._checkpoints.adapter import Adapted
 from headwise_models._checkpoints.checkpoint import Checkpoint
 from headwise_models._checkpoints.filling import Finder

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, DTypeError, to_numpy
-from headwise.checks import has_shape, whole_number
+from headwise._internal.checks import has_shape, whole_number
 from headwise.ops import Stage
 from headwise_models._arrays import Flags
 from headwise_models._explaining.explain import explain

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from headwise._internal.checks import whole_number
 from headwise.backend import Array
-from headwise.checks import whole_number
 from headwise_models._arrays import Floats
 from headwise_models._heads.logits import LabelHead, MaskedTokenHead
 from headwise_models._inputs import Batch

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from headwise._internal.checks import check_bools
 from headwise.backend import Array
-from headwise.checks import switches
 from headwise_models._circuits import study
 from headwise_models._circuits.task import Task
 from headwise_models._citing import cite
@@ -85,7 +85,7 @@ class LanguageModel(TextModel, HasLens):
             contrast: another answer, whose score is subtracted. Each is then one span, and the result has only the
                 prompt's tokens.
         """
-        switches(per_token=per_token)
+        check_bools(per_token=per_token)
         pipeline, (chosen, arguments) = self.pipeline, self.pipeline.split_options(options)
         model_input = pipeline.process(prompt, **arguments)
         other = None if contrast is None else generation.answer_tokens(pipeline, model_input, contrast, name="contrast")

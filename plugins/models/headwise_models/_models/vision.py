@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from headwise import DTypeError, asarray, to_numpy
+from headwise._internal.checks import has_shape
 from headwise.backend import Array
-from headwise.checks import has_shape
 from headwise_models._arrays import Floats
 from headwise_models._inputs import Batch, ModelInput
 from headwise_models._models.base import Model

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from headwise import ConfigError, Linear, Module, Parameter
+from headwise._internal.passes import accepts_keyword
 from headwise.ops import ActivationOp, AddOp, GateOp, Role, Tape, Value, narrow, run_projections
-from headwise.passes import takes
 
 # Networks are built with these, which costs no memory, and then filled from a checkpoint.
 BLANK: dict[str, Any] = {"init": "zeros", "device": "reference"}
@@ -118,9 +118,9 @@ class Block(Part):
     def attend(self, tape: Tape, x: Value, last: int | None = None, **options: Any) -> Value:
         """Run the attention layer. With `last`, the result has only so many final tokens."""
         layer, role = self.attention, Role.ATTENTION_OUTPUT
-        if lacking := [name for name in options if not takes(layer, name, unnamed=True)]:
+        if lacking := [name for name in options if not accepts_keyword(layer, name, unnamed=True)]:
             raise ConfigError(f"{type(layer).__name__} must take {lacking[0]} to be the attention layer of this run")
-        if last is not None and takes(layer, "last"):
+        if last is not None and accepts_keyword(layer, "last"):
             return tape.run("attention", layer, x, role=role, last=last, **options)
         return last_tokens(tape, tape.run("attention", layer, x, role=role, **options), last)
 
@@ -151,7 +151,7 @@ class PostNormBlock(Block):
 
 def run_block(tape: Tape, index: int, block: Module, x: Value, last: int | None, **options: Any) -> Value:
     """With `last`, the result has only so many final tokens. A block that names that keyword can skip the others."""
-    shortcut = {"last": last} if last is not None and takes(block, "last") else {}
+    shortcut = {"last": last} if last is not None and accepts_keyword(block, "last") else {}
     x = tape.block(f"layers.{index}", index, block, x, **shortcut, **options)
     return x if x.shape[1] == last else last_tokens(tape, x, last)
 

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import Linear, Module
+from headwise._internal.checks import one_of
+from headwise._internal.passes import accepts_keyword
 from headwise.backend import Array
-from headwise.checks import one_of
 from headwise.ops import ActivationOp, Op, Padding, Signals, Tape, Value, Walk, concat
-from headwise.passes import takes
 from headwise_models._networks.blocks import BLANK, Part
 from headwise_models._networks.network import Network, positions_of, without_none
 
@@ -32,7 +32,9 @@ class Chain(Part):
             if isinstance(part := getattr(self, name), str):
                 x = tape.apply(name, ActivationOp(part), x)
             else:
-                x = tape.run(name, part, x, **{key: value for key, value in options.items() if takes(part, key)})
+                x = tape.run(
+                    name, part, x, **{key: value for key, value in options.items() if accepts_keyword(part, key)}
+                )
         return x
 
 

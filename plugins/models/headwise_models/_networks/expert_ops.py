@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise.backend import Array, Backend
-from headwise.ops import LayoutOp, Op, Signals, Tape, Walk
-from headwise.passes import Pass
+from headwise.ops import LayoutOp, Op, Pass, Signals, Tape, Walk
 
 _LEAST_TOTAL = 1e-20  # what DeepSeek adds to the normaliser
 

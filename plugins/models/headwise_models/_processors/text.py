@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from headwise import ConfigError
-from headwise.checks import switches
+from headwise._internal.checks import check_bools
 from headwise_models._arrays import Integers
 from headwise_models._errors import CheckpointError, PromptError
 from headwise_models._inputs import ModelInput, TextSegment
@@ -54,7 +54,7 @@ class TextProcessor(Processor):
         **_: Any,
     ) -> ModelInput:
         """With `chat`, a text is a user's message."""
-        switches(chat=chat)
+        check_bools(chat=chat)
         chat = chat or bool(template_args)
         if prompt is None or isinstance(prompt, float):
             raise PromptError(f"the prompt is {prompt}, as from an empty cell; it must be a text or token ids")

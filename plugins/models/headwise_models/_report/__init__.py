@@ -1,1 +1,1 @@
-"""Explanations for the eye: what every picture shows, the page, and the figure."""
+"""Explanations for the eye: what every view shows, the page, and the figure."""

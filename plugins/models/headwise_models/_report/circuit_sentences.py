@@ -4,7 +4,7 @@ import math
 import re
 from itertools import pairwise
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._report.wording import counted, listed, quoted
 from headwise_models._results.circuit import Circuit, Scores, ends_of
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from headwise import ConfigError
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._report.wording import isolated, percent, quoted
 from headwise_models._results.citation import Citation, CitedSentence, Source
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from headwise import FormatError
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._report import sentences, web
 from headwise_models._report.page import rounded
 from headwise_models._report.tally import Tally, stored_evidence

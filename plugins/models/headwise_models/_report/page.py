@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._arrays import Floats
 from headwise_models._report import media, sentences, web
 from headwise_models._report.view import NAMED_EDITS, TEMPLATE, Report, View, largest

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._report import media
 from headwise_models._report.view import TEMPLATE, Report, View, Word, is_punctuation, leading
 from headwise_models._report.wording import counted, isolated, listed, number, percent, quoted

@@ -16,7 +16,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Affine2D
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._arrays import Floats
 from headwise_models._report.view import colour
 from headwise_models._report.wording import unfenced

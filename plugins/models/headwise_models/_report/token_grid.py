@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from headwise.checks import whole_number
-from headwise.services import printable
+from headwise._internal.checks import whole_number
+from headwise._internal.services import printable
 from headwise_models._report.circuit_sentences import meaning, notation
 from headwise_models._report.view import largest
 from headwise_models._report.wording import isolated, quoted

@@ -4,7 +4,7 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
-from headwise.services import printable
+from headwise._internal.services import printable
 
 _LONGEST = 80
 _ISOLATE, _END = "\u2068", "\u2069"

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from headwise import ConfigError
-from headwise.checks import whole_number
-from headwise.services import PathLike
+from headwise._internal.checks import whole_number
+from headwise._internal.services import PathLike
 from headwise_models._arrays import Floats
 from headwise_models._results.codec import Result
 from headwise_models._results.views import HasPage, HasPlot

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin, ge
 import numpy as np
 
 from headwise import FileError, FormatError, MissingFileError
-from headwise.services import PathLike, replacing
+from headwise._internal.services import PathLike, replacing
 
 FORMAT_VERSION = 1
 NOT_STORED = {"stored": False}  # the metadata of a field that `to_dict` leaves out

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError
-from headwise.checks import whole_number
+from headwise._internal.checks import whole_number
 from headwise_models._arrays import Flags, Floats, Integers
 from headwise_models._errors import PromptError
 from headwise_models._results.codec import NOT_STORED, Result

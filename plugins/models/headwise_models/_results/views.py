@@ -3,7 +3,7 @@
 from functools import singledispatch
 from typing import Any
 
-from headwise.services import PathLike, replacing
+from headwise._internal.services import PathLike, replacing
 
 
 @singledispatch

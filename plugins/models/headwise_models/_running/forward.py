@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise._internal.checks import whole_number
+from headwise._internal.services import progress
 from headwise.backend import Array
-from headwise.checks import whole_number
-from headwise.services import progress
 from headwise_models._arrays import Floats, finite_on_host
 from headwise_models._engines.base import Call
 from headwise_models._errors import PromptError

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from headwise import ConfigError
-from headwise.checks import switches, whole_number
-from headwise.services import progress
+from headwise._internal.checks import check_bools, whole_number
+from headwise._internal.services import progress
 from headwise_models._engines.base import GenerationRequest
 from headwise_models._generating.detokenizer import NewToken
 from headwise_models._heads.base import ScoreRequest
@@ -29,7 +29,7 @@ def stream(
         asked.pop("stop_at_eos", True),
         pipeline.plan(edit, [prompt], max(count - 1, 0)),
     )
-    switches(stop_at_eos=stop_at_eos)
+    check_bools(stop_at_eos=stop_at_eos)
     request = GenerationRequest(
         prompt=prompt,
         max_new_tokens=count,

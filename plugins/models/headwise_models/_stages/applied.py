@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwise import ConfigError, Module, to_numpy
+from headwise._internal.passes import accepts_keyword
 from headwise.ops import Keep, Tape, Value, narrow, reshape
-from headwise.passes import takes
 from headwise_models._stages.autoencoder import SparseAutoencoder
 from headwise_models._stages.catalog import Catalog, Entry
 from headwise_models._stages.edits import Apply
@@ -48,7 +48,7 @@ class AppliedModule:
         module = module._fitted(catalog) if isinstance(module, SparseAutoencoder) else module
         if (name := getattr(module, "input_stage", None)) is not None:
             who = f"Apply({edit.stage!r}): its module reads {name!r:.80}"
-            if not isinstance(name, str) or not takes(module, "memory") or type(module).wire is Module.wire:
+            if not isinstance(name, str) or not accepts_keyword(module, "memory") or type(module).wire is Module.wire:
                 raise ConfigError(f"{who}, so that must be a stage's name, and its wire must take memory")
             if "keys" in (memory := Place(*catalog.resolve(name))).entry.stage.axes:
                 raise ConfigError(f"{who}, but attention weights can only be read by run and explain")

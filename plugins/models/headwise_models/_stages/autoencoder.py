@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from headwise import ConfigError, Module, Parameter, ShapeError
+from headwise._internal.checks import has_shape
+from headwise._internal.services import PathLike
 from headwise.backend import Array, Backend
-from headwise.checks import has_shape
 from headwise.ops import NormOp, Op, Signals, Tape, Value, Walk, reshape
-from headwise.services import PathLike
 from headwise_models._checkpoints.opening import loading
 from headwise_models._checkpoints.source import Source
 from headwise_models._checkpoints.tensor_file import TensorFile, open_tensors, widened

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, Module, ShapeError
+from headwise._internal.passes import accepts_keyword
 from headwise.ops import Role
-from headwise.passes import takes
 from headwise_models._arrays import Flags
 from headwise_models._stages.applied import AppliedModule
 from headwise_models._stages.catalog import WEIGHT_AXES, Catalog, Entry, check_index, named_once
@@ -146,7 +146,7 @@ class EditPlan:
         earlier = sum(each.name.partition("#")[0] == edit.stage for each in self.modules)
         applied = AppliedModule.of(edit, module, self.catalog, earlier)
         mask = self.masks[applied.place.entry.stage.source]
-        if mask is not None and not mask.all() and not takes(module, "padding_mask") and applied.mixes_tokens:
+        if mask is not None and not mask.all() and not accepts_keyword(module, "padding_mask") and applied.mixes_tokens:
             raise ConfigError(
                 f"{who}: {type(module).__name__} depends on a token's place or neighbours, so it must take "
                 "padding_mask to run on prompts of different lengths"

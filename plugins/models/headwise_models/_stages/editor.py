@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headwise import ConfigError, Module, ShapeError
+from headwise._internal.passes import accepts_keyword
 from headwise.backend import Array, Backend
 from headwise.ops import AttentionOp, Observer, Op, Role, Signals, Stage, Tape, Value, Walk, broadcast, reshape
-from headwise.passes import takes
 from headwise_models._stages.activations import StageReachedError
 from headwise_models._stages.applied import AppliedModule, Place
 from headwise_models._stages.catalog import Entry, from_read_layout, to_read_layout
@@ -117,7 +117,7 @@ class Editor(Observer):
         if applied.memory and (earlier := self.inputs[applied.memory.entry.stage.name]) is not None:
             options["memory"] = applied.memory.cut(tape, self._metered(tape, applied.memory.entry, earlier, -1))
         has_pads = mask is not None and not mask.all() and "tokens" in applied.place.entry.stage.axes
-        if mask is not None and has_pads and takes(applied.module, "padding_mask"):
+        if mask is not None and has_pads and accepts_keyword(applied.module, "padding_mask"):
             options["padding_mask"] = self._put(backend, mask)
         module = self._moved(applied.module, backend, backend.dtype_name(x.data))
         return tape.run_under(stage._replace(name=applied.name), module, x, **options)

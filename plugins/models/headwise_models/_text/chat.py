@@ -10,7 +10,7 @@ from dataclasses import asdict, is_dataclass
 from typing import Any, Self, TypeAlias
 
 from headwise import ConfigError
-from headwise.checks import switches
+from headwise._internal.checks import check_bools
 from headwise_models._checkpoints.source import Source
 from headwise_models._errors import CheckpointError, PromptError
 from headwise_models._text import template_process
@@ -225,5 +225,5 @@ def _plain(arguments: object) -> dict[str, Any]:
         names = dict(json.loads(json.dumps(dict(arguments))))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"template_args must hold only what JSON can: {error}") from None
-    switches(**{name: names.get(name) for name in _SWITCHES})
+    check_bools(**{name: names.get(name) for name in _SWITCHES})
     return {name: value for name, value in names.items() if value is not None or name not in _SWITCHES}

@@ -1,1 +1,1 @@
-"""From a picture to patches."""
+"""From an image to patches."""

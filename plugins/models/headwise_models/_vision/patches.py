@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from headwise import ShapeError
+from headwise._internal.checks import has_shape, whole_number
 from headwise.backend import Array, Backend
-from headwise.checks import has_shape, whole_number
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.table import Stored
 from headwise_models._errors import CheckpointError

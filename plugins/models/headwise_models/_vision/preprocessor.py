@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headwise.checks import finite_number, positive_number, whole_number
+from headwise._internal.checks import finite_number, positive_number, whole_number
 from headwise_models._checkpoints.config import Config
 from headwise_models._checkpoints.source import Source
 from headwise_models._errors import CheckpointError, UnsupportedModelError

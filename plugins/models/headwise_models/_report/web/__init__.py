@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from headwise.services import printable
+from headwise._internal.services import printable
 from headwise_models._report.view import AGAINST, FOR
 from headwise_models._report.wording import counted, isolated, percent, quoted
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import headwise as hw
 from headwise_models import Add, CheckpointError, Explanation, PromptError, evaluate, load
 from headwise_models._evaluation.rollout import rollout
+from models.heads.encoders import FAMILIES, LABELS, WORDS, inputs_for, logits_of, relevance, save_encoder, score_of
 from support import DEVICES, relative_error, run_command
-from tasks.encoders import FAMILIES, LABELS, WORDS, inputs_for, logits_of, relevance, save_encoder, score_of
 from tiny_models import edit_json
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:headwise_models")

@@ -4,8 +4,8 @@ import transformers
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 
-from classifiers.restated import by_patch, relevance
 from headwise_models import load
+from models.heads.restated import by_patch, relevance
 from support import relative_error
 
 pytestmark = pytest.mark.hub

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 from scipy import special, stats
 
 import headwise as hw
-from classifiers.restated import save_classifier
 from headwise.backend import ReferenceBackend
 from headwise_models import load
+from models.heads.restated import save_classifier
 from support import ROOT, run_command
 from tiny_models import save_tiny
 

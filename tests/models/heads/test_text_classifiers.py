@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import headwise as hw
-from classifiers.restated import LABELS, WORDS, relevance, save_classifier
 from headwise_models import CheckpointError, PromptError, load
 from headwise_models._text.labels import label_index
+from models.heads.restated import LABELS, WORDS, relevance, save_classifier
 from support import relative_error
 from tiny_models import edit_json
 

@@ -1,13 +1,13 @@
 """The checks of arguments that headwise makes itself, and the tolerances that it holds backends to."""
 
 from headwise._checks import (
+    check_bools,
     divides,
     finite_number,
     float_dtype,
     has_shape,
     one_of,
     positive_number,
-    switches,
     whole_number,
 )
 from headwise._tolerances import FINITE_DIFFERENCE_TOLERANCE, Discrepancy, discrepancy, scale_of, tolerance
@@ -15,6 +15,7 @@ from headwise._tolerances import FINITE_DIFFERENCE_TOLERANCE, Discrepancy, discr
 __all__ = [
     "FINITE_DIFFERENCE_TOLERANCE",
     "Discrepancy",
+    "check_bools",
     "discrepancy",
     "divides",
     "finite_number",
@@ -23,7 +24,6 @@ __all__ = [
     "one_of",
     "positive_number",
     "scale_of",
-    "switches",
     "tolerance",
     "whole_number",
 ]

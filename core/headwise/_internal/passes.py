@@ -1,29 +1,21 @@
-"""For tools that run a tape themselves: the three reverse passes, and observers of stages."""
+"""For the tools that run a module's passes themselves."""
 
 from typing import Any
 
 from headwise._lrp import ATTENTION_RULES, LRPConfig
-from headwise._modules.module import Module, takes
-from headwise._op import Pass
+from headwise._modules.module import Module, accepts_keyword
 from headwise._record import Record
 from headwise._replay import Stepper
-from headwise._stages import Stage
-from headwise._tape import Keep, MarkOp, Observer
 from headwise.backend import Array
 
 __all__ = [
     "ATTENTION_RULES",
-    "Keep",
-    "MarkOp",
-    "Observer",
-    "Pass",
     "Record",
-    "Stage",
     "Stepper",
+    "accepts_keyword",
     "check_rule",
     "forget",
     "record",
-    "takes",
 ]
 
 

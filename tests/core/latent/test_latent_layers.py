@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise as hw
-from latent import restated
+from core.latent import restated
 from support import DEVICES, central_differences, on, perturbed, relative_error
 
 WHOLE = {"rope_dim": 4, "head_dim": 5, "value_dim": 3, "d_query_latent": 7, "latent_norm": True, "out_proj": True}

@@ -11,13 +11,13 @@ import torch
 import transformers
 
 import headwise as hw
-from classifiers.restated import save_classifier
-from delta.test_qwen3_5 import save_multimodal, save_text
-from families.tiny_seq2seq import CASES, save_seq2seq
 from headwise.backend import ReferenceBackend
 from headwise_models import load
+from models.families.test_qwen3_5 import save_multimodal, save_text
+from models.families.tiny_seq2seq import CASES, save_seq2seq
+from models.heads.encoders import save_encoder
+from models.heads.restated import save_classifier
 from support import run_command
-from tasks.encoders import save_encoder
 from tiny_models import save_tiny
 
 IDS = [2, 7, 11, 9, 13, 3]  # as many as the tiny Llama has heads, so that a shape does not tell the two axes apart

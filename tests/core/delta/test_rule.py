@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise as hw
-from delta import restated
+from core.delta import restated
 from headwise.functional import gated_delta_rule, vjp
 from headwise.ops import Pass
 from headwise_numpy._backend import NumpyBackend

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import headwise as hw
-from classifiers.restated import by_patch, relevance, save_classifier
 from headwise_models import load
+from models.heads.restated import by_patch, relevance, save_classifier
 from support import relative_error, run_command
 
 EXACT = 1e-9  # float64 on both sides

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from classifiers.restated import save_classifier
 from headwise_models import PromptError, load
+from models.heads.restated import save_classifier
 from tiny_models import edit_json, save_tiny
 
 LOOP = "{%% for m in messages %%}[{{ m.role }}] {{ %s }}\n{%% endfor %%}[assistant] "

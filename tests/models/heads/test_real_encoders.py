@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from headwise_models import load
+from models.heads.encoders import inputs_for, logits_of, relevance, score_of
 from support import relative_error
-from tasks.encoders import inputs_for, logits_of, relevance, score_of
 
 pytestmark = [pytest.mark.hub, pytest.mark.large, pytest.mark.filterwarnings("error::UserWarning:headwise_models")]
 CONTEXT = "Marie Curie was born in Warsaw in 1867,  and moved to Paris to study. Größe: 東京."

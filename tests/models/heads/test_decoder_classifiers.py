@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from headwise_models import Add, TextClassifier, load
+from models.heads.encoders import relevance, score_of
 from support import float32_check, logits_check, relative_error, run_command
-from tasks.encoders import relevance, score_of
 from tiny_models import GPT2_SIZES, LLAMA_SIZES, save_byte_tokenizer, save_random, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:headwise_models")

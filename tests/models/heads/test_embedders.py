@@ -24,8 +24,8 @@ from headwise_models import (
     explain_dataset,
     load,
 )
+from models.heads.encoders import FAMILIES, relevance, save_encoder
 from support import DEVICES, relative_error, run_command
-from tasks.encoders import FAMILIES, relevance, save_encoder
 from tiny_models import edit_json, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:headwise_models")

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import headwise as hw
+from core.latent import restated
 from headwise.ops import Keep, Pass, Tape
 from headwise_models import CheckpointError, load
 from headwise_models._networks.experts import Routing
-from latent import restated
 from support import cached_logits, logits_check, relative_error, run_command
 from tiny_models import LLAMA_SIZES, save_byte_tokenizer, save_random
 

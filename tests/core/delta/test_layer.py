@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headwise as hw
-from delta import restated
+from core.delta import restated
 from headwise._tape import Tape
 from support import DEVICES, on, perturbed, relative_error
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from families.autograd_rules import identity_rule, rules
+from models.families.autograd_rules import identity_rule, rules
 from tiny_models import edit_json, save_random
 
 FAMILIES = ("Bert", "DistilBert", "Roberta", "XLMRoberta", "ModernBert")

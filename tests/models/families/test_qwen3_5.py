@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 import headwise as hw
-from delta.restated import qwen_logits
+from core.delta.restated import qwen_logits
 from headwise_models import CheckpointError, load
 from headwise_models._cli.explain import explain_command
 from support import cached_logits, relative_error

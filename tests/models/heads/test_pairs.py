@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from classifiers.restated import save_classifier
 from headwise_models import PromptError, evaluate, explain_dataset, load
 from headwise_models._diffing.adapter import adapt
+from models.heads.restated import save_classifier
 from support import relative_error, run_command
 from tiny_models import edit_json
 

@@ -8,7 +8,7 @@ from onnx.backend.test.case import node as onnx_cases
 from onnx.helper import get_attribute_value
 
 import headwise as hw
-from headwise.checks import tolerance
+from headwise._internal.checks import tolerance
 from support import DEVICES, relative_error
 
 F = hw.functional
