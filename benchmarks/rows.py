@@ -189,9 +189,8 @@ def dataset() -> Iterator[Row]:
 def generate() -> Iterator[Row]:
     names = {False: "transformers", True: "transformers, compiled"}
     peers = {name: Contender("models.generate_transformers", (compiled,)) for compiled, name in names.items()}
-    yield race("generate 64 tokens after 32", on_our_backends("models.generate"), peers, {"numpy": 2, "torch": 1.1}, 5)[
-        0
-    ]
+    ours = on_our_backends("models.generate")
+    yield race("generate 64 tokens after 32", ours, peers, {"numpy": 2, "torch": 1.1}, 5)[0]
 
 
 def _against_llama(work: str, function: str, size: str, goal: float) -> tuple[Row, dict[str, Result]]:
@@ -279,14 +278,15 @@ def edges(transformer_lens: Callable[[], str]) -> Iterator[Row]:
 
 def inside() -> Iterator[Row]:
     peers = {f"transformers with hooks, {15 * n} rows": Contender("inside.trace_transformers", (n,)) for n in (1, 4)}
-    yield _race("trace a fact in GPT-2, 12 layers by 15 tokens", _ours("inside.trace"), peers, {"best": 2}, 3)[0]
+    ours = on_our_backends("inside.trace")
+    yield race("trace a fact in GPT-2, 12 layers by 15 tokens", ours, peers, {"best": 2}, 3)[0]
     for length in (15, 256):
         logit = {f"{d} logit": Contender("inside.explain", (d, length, None)) for d in DEVICES}
-        found = contest(_ours("inside.explain", length, "m3.n120") | logit, 9)
-        figures = {d: f"{_time(found[d])} to {_time(found[f'{d} logit'])}" for d in DEVICES}
+        found = contest(on_our_backends("inside.explain", length, "m3.n120") | logit, 9)
+        figures = {d: f"{show_time(found[d])} to {show_time(found[f'{d} logit'])}" for d in DEVICES}
         ratios = {d: found[d].median / found[f"{d} logit"].median for d in DEVICES}
         work = f"explain a neuron of GPT-2's layer 3, {length} tokens"
-        yield Row(work, "explaining the logit", figures, ratios, _each(0.5), True)
+        yield Row(work, "explaining the logit", figures, ratios, on_each(0.5), True)
 
 
 def quota() -> Iterator[Row]:

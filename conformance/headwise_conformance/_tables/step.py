@@ -84,9 +84,6 @@ class Step(Table):
         for name in self.sizes:
             yield plain | {name: self.dimensions[name][-1]}
 
-    def min_tolerance(self, row: Values) -> float:
-        return tolerance("forward", "bfloat16") if row["stored"] == "mixed" else 0.0
-
     def draw(self, row: Values, trial: Trial) -> Hosts:
         decoder, hosts = _Decoder(row), {}
         for number in decoder.weights:
@@ -112,6 +109,8 @@ class Step(Table):
         return hosts
 
     def min_tolerance(self, row: Values, hosts: Hosts, dtype: str) -> float:
+        if row["stored"] == "mixed":
+            return tolerance("forward", "bfloat16")
         return 1e-3 if row["profile"] == "peaked" else 0.0  # scores of 200 are known to 1e-5, times the depth
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:

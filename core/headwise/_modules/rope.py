@@ -122,9 +122,7 @@ class RoPE(Module):
     def _rotated_width(self, width: int, name: str) -> int:
         rotated = self.rotary_dim or width
         if rotated % 2:
-            raise _WidthError(
-                f"RoPE rotates pairs of channels, so it needs an even width, but {name} is odd: {rotated}"
-            )
+            raise _WidthError(f"RoPE rotates pairs of channels and needs an even width, but {name} is odd: {rotated}")
         if rotated > width:
             raise _WidthError(f"RoPE's rotary_dim={rotated} must not exceed {name}, which is {width}")
         self._scaling.check_width(rotated)
