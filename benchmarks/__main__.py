@@ -50,7 +50,7 @@ def _environment(peer: str, given: str | None = None) -> str:
 )
 @click.option("--lxt-python", help="An interpreter that has LXT.  [default: one is set up in build/lxt]")
 @click.option(
-    "--tokens", type=click.Choice([16, 64, 128, 512, 2048]), multiple=True, help="Only these, in explain and bfloat16."
+    "--tokens", type=click.Choice([16, 64, 128, 512, 2048]), multiple=True, help="Only these, where there are several."
 )
 def main(groups: tuple[str, ...], output: Path, lxt_python: str | None, tokens: tuple[int, ...]) -> None:
     """Measure GROUPS, or all of them, and print a Markdown table. Exit status 1 means that a target was missed."""
@@ -65,7 +65,7 @@ def main(groups: tuple[str, ...], output: Path, lxt_python: str | None, tokens: 
     peers = dict.fromkeys(_AGAINST_LXT, lxt) | {"edges": partial(_environment, "transformer-lens")}
     for name in groups or _GROUPS:
         group: Callable[..., Iterator[rows.Row]] = getattr(rows, name)
-        lengths = tokens if name in ("explain", "bfloat16") else ()
+        lengths = tokens if name in ("explain", "bfloat16", "any_torch_model") else ()
         for row in group(peers[name], *lengths) if name in peers else group():
             measured.append(row)
             click.echo(report.line(row))

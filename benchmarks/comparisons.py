@@ -86,7 +86,7 @@ def race(
     results = contest(ours | peers, rounds, calls)
     best = min(peers, key=lambda name: results[name].median)
     answers = {name: result for name, result in results.items() if name in ours or results[best].answer}
-    check_answers(work, answers if agree else {}, answers.get(best, results[DEVICES[0]]))
+    check_answers(work, answers if agree else {}, answers.get(best) or results[next(iter(ours))])
     figures = {d: show_time(results[d]) for d in ours}
     ratios = {d: results[best].median / results[d].median for d in ours}
     return Row(work, f"{best}: {show_time(results[best])}", figures, ratios, targets), results

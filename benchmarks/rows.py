@@ -77,8 +77,9 @@ def bfloat16(lxt: Callable[[], str], *lengths: int) -> Iterator[Row]:
 
 
 def _torch_engines(function: str, length: int, dtype: str, lxt: str) -> dict[str, Contender]:
-    """Our own family on the torch backend, `headwise_torch.relevance` on transformers' model, and LXT."""
-    ours = {name: Contender(f"torch_counts.{function}", (name, length, dtype)) for name in ("native", "relevance")}
+    """Each engine of `load` on torch, `headwise_torch.relevance` on transformers' model, and LXT."""
+    names = ("native", "transformers", "relevance")
+    ours = {name: Contender(f"torch_counts.{function}", (name, length, dtype)) for name in names}
     return ours | {"LXT": Contender(f"torch_counts.{function}", ("lxt", length, dtype), lxt)}
 
 
@@ -106,26 +107,22 @@ def torch_counts(lxt: Callable[[], str]) -> Iterator[Row]:
     )
 
 
-def any_torch_model(lxt: Callable[[], str]) -> Iterator[Row]:
-    """bfloat16 says little on a CPU without its instructions."""
-    for dtype, length in product(("float32", "bfloat16"), (128, 2048)):
+def any_torch_model(lxt: Callable[[], str], *lengths: int) -> Iterator[Row]:
+    """Without bfloat16 instructions, 2,048 tokens in bfloat16 would take hours."""
+    is_native, goal = ceilings.has_bfloat16_instructions(), {"torch": 0.9}
+    for dtype, length in product(("float32", "bfloat16"), lengths or (128, 2048)):
+        if (is_emulated := dtype == "bfloat16" and not is_native) and length > 128:
+            continue
         work, engines = (
-            f"headwise_torch.relevance, {length:,} tokens, {dtype}",
+            f"the transformers engine, {length:,} tokens, {dtype}",
             _torch_engines("explain", length, dtype, lxt()),
         )
-        found = contest({"torch": engines["relevance"], "LXT": engines["LXT"]}, 9 if length < 1000 else 3)
-        if dtype == "float32":
-            check_answers(work, found, found["LXT"])
-        figures, ratios = {"torch": show_time(found["torch"])}, {"torch": found["LXT"].median / found["torch"].median}
-        yield Row(work, f"LXT: {show_time(found['LXT'])}", figures, ratios, {"torch": 0.9})
-        ours, peer = (first_call(engines[name]).added for name in ("relevance", "LXT"))
-        yield Row(
-            f"{work}: memory added",
-            f"LXT: {show_size(peer)}",
-            {"torch": show_size(ours)},
-            {"torch": ours / peer},
-            {"torch": 1.1},
-            True,
+        ours, peer = {"torch": engines["transformers"]}, engines["LXT"]
+        turns = 2 if is_emulated or length > 1000 else 9
+        yield race(work, ours, {"LXT": peer}, goal, turns, agree=dtype == "float32")[0]
+        theirs = first_call(peer)
+        yield memory_row(
+            f"{work}: memory added", ours, "LXT", theirs if dtype == "float32" else replace(theirs, answer=[]), 1.1
         )
 
 

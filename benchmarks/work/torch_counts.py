@@ -38,13 +38,13 @@ def counter() -> Any:
 
 
 def explain(engine: str, length: int, dtype: str) -> Work:
-    """`engine` is "native", "relevance" or "lxt". The weights and the libraries are in memory already."""
+    """`engine` is one of `load`'s, "relevance" or "lxt". The weights and the libraries are in memory already."""
     import torch
 
-    if engine == "native":
+    if engine in ("native", "transformers"):
         from headwise_models import load
 
-        model = load(MODEL, device="torch", dtype=dtype)
+        model = load(MODEL, engine=engine, device="torch", dtype=dtype)
 
         def run(ids: list[int]) -> Any:
             return model.explain(ids, score="logit").relevance

@@ -52,6 +52,8 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
 
     pip("install", "--no-compile", wheel, source / "backends" / "numpy")
     check("reference", "numpy")
+    installed = {path.name.partition("-")[0] for path in programs.parent.glob("lib/*/site-packages/*.dist-info")}
+    assert {"headwise", "torch", "transformers"} & installed == {"headwise"}
 
     pip("uninstall", "--yes", "headwise", "headwise-numpy")
     pip("install", f"git+{source.as_uri()}")
@@ -62,4 +64,7 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
 
     pip("install", "--no-deps", source / "backends" / "torch")  # the plugin without its library
     assert "No module named" in run(programs / "headwise", *MAIN_JOB, "--device", "torch", cwd=away, status=2).stderr
+    pip("install", "--no-deps", source / "plugins" / "transformers")  # likewise
+    refusal = run(programs / "headwise", *MAIN_JOB, "--engine", "transformers", cwd=away, status=2).stderr
+    assert "No module named" in refusal
     assert json.loads(run(programs / "headwise", *MAIN_JOB, "--device", "auto", cwd=away).stdout)["target"] == " Paris"
