@@ -158,6 +158,7 @@ class FusedLinear(Table):
     beside 16-bit weights, as in a model."""
 
     name = "fused_linear"
+    kernels = ("fused_linear", "fused_linear_backward")
     dimensions = {
         "layers": (2, 1, 3, 4),
         "batch": (1, 3),
@@ -172,6 +173,7 @@ class FusedLinear(Table):
     sizes = ("batch", "tokens", "inputs", "outputs")
     options = ("bias", "stored", "activations", "layout")
     limit, draws_calls = 30.0, False
+    profiles = ("outliers", "last_token")
     typical = ("layers.3+tokens.16+inputs.576+outputs.576",)
     has_plain_rule = True
 
@@ -183,11 +185,18 @@ class FusedLinear(Table):
 
     def draw(self, row: Values, trial: Trial) -> Hosts:
         hosts = {"x": trial.many(*leading_shape(row), row["inputs"])}
+        if row["profile"] == "outliers":
+            hosts["x"] = with_outliers(trial, hosts["x"], massive=8000)
         for i in range(row["layers"]):  # the later ones are narrower, as k and v are
             weight = trial.many(max(row["outputs"] // (3 if i else 1), 1), row["inputs"], scale=row["inputs"] ** -0.5)
             hosts[f"weight {i}"] = trial.rounded(weight, None if row["stored"] == "same" else row["stored"])
             hosts |= {f"bias {i}": trial.many(len(weight))} if row["bias"] == "yes" and i != 1 else {}
         return hosts
+
+    def rounding(self, row: Values, hosts: Hosts, signals: Hosts, pass_name: str, dtype: str) -> Hosts:
+        alone = ({"x": hosts["x"], "weight": hosts[f"weight {i}"]} for i in range(row["layers"]))
+        bounds = (Linear().rounding(row, each, signals, pass_name, dtype) for each in alone)
+        return {f"output {i}": bound["output"] for i, bound in enumerate(bounds) if bound}
 
     def start(self, row: Values, side: Side, a: Arrays) -> Run:
         backend, layers, x = side.backend, range(row["layers"]), a["x"]
