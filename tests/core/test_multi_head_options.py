@@ -176,7 +176,7 @@ def test_the_reverse_passes_use_the_mask_of_their_forward(rng):
 
 def test_a_block_that_is_run_again_drops_the_same_weights(rng):
     x, results = rng.normal(size=(1, 5, 12)), []
-    for recompute in (False, True):
+    for recompute in ((), (0, 1)):
         module = layer(dropout=0.5)
         tape = Tape(module.backend, Keep.MODIFIED_GRADIENT, recompute=recompute)
         source = tape.input(x)

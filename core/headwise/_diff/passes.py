@@ -181,6 +181,7 @@ class _Tap(Observer):
             own, (output.data,) = output.data, self.show(stage.name, {"output": output.data})
             # An op keeps its output to divide relevance by. That is an input of its rules, so it is replaced too.
             vars(op).update({name: output.data for name, kept in vars(op).items() if kept is own})
+            op.results = [output.data if kept is own else kept for kept in op.results]
         return output
 
     def arriving(self, walk: Walk, stage: Stage, op: Op, signals: Signals) -> None:

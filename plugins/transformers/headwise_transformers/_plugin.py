@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from headwise import BackendUnavailableError
 from headwise.plugins import hookimpl
 
 
 def _load(request: Any) -> Any:
-    from headwise_transformers._pipelines import load_pipeline
-
+    try:
+        from headwise_transformers._pipelines import load_pipeline
+    except ImportError as error:
+        raise BackendUnavailableError(f"the transformers engine cannot be imported: {error}") from error
     return load_pipeline(request)
 
 

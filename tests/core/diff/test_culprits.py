@@ -55,9 +55,10 @@ class UnmaskedAfterThePrompt(ReferenceBackend):
         return super().attention(replace(call, visibility=seen), keep)
 
 
-class GateNotHalved(ReferenceBackend):
-    def gated_activation_backward(self, grad, gate, up, kind, modified):
-        return super().gated_activation_backward(grad * 2 if modified else grad, gate, up, kind, modified)
+class ValueGradientDoubled(ReferenceBackend):
+    def attention_backward(self, *arguments):
+        signals = super().attention_backward(*arguments)
+        return signals._replace(v=2 * signals.v)
 
 
 class ValueRelevanceDoubled(ReferenceBackend):
@@ -77,7 +78,7 @@ class NormWeightGradientShifted(ReferenceBackend):
     [
         (SlowRope, set(product(("forward", "inference", "decode"), ("rope_q", "rope_k"))), "output"),
         (UnmaskedAfterThePrompt, {("decode", "context")}, "tokens 6-10: output"),
-        (GateNotHalved, {("relevance_gradient", "gate")}, None),
+        (ValueGradientDoubled, {("backward", "context"), ("relevance_gradient", "context")}, "v"),
         (ValueRelevanceDoubled, {("relevance", "context")}, "v"),
         (NormWeightGradientShifted, {("backward", "q_norm"), ("backward", "k_norm")}, "weight.grad"),
     ],

@@ -158,7 +158,7 @@ def test_a_language_model(family, tmp_path):
 
 def test_experts_are_chosen_alike_in_isolation_though_16_bits_choose_others(tmp_path):
     latent = {"kv_lora_rank": 14, "q_lora_rank": 9, "qk_nope_head_dim": 4, "qk_rope_head_dim": 8, "v_head_dim": 3}
-    experts = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "n_group": 1}
+    experts = {"n_routed_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 10, "n_group": 1}
     save_tiny("DeepseekV3", tmp_path, num_key_value_heads=6, first_k_dense_replace=0, topk_group=1, **latent, **experts)
     result = hw.diff("numpy", "torch:bfloat16", tmp_path, "The quick brown fox jumps over the lazy dog, twice over.")
     assert (result.ok, passes_of(result)) == (True, PASSES)

@@ -163,13 +163,13 @@ def test_preprocessing_equals_transformers(tmp_path_factory, shape, settings, cr
     settings = settings | {"crop_size": crop}
     expected = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)(picture).pixel_values[0]
     named = settings | {"image_processor_type": f"{kind}ImageProcessor"}
-    pixels, _ = preprocessor(tmp_path_factory.mktemp("settings"), named)(picture)
+    pixels, *_ = preprocessor(tmp_path_factory.mktemp("settings"), named)(picture)
     np.testing.assert_allclose(pixels, expected, rtol=1e-6, atol=1e-6)
 
 
 def test_the_preview_is_the_part_that_the_model_saw(tmp_path):
     settings = {"size": {"shortest_edge": 8}, "do_center_crop": True, "crop_size": {"height": 8, "width": 4}}
-    _, preview = preprocessor(tmp_path, settings)(Image.fromarray(RGB))
+    _, preview, _ = preprocessor(tmp_path, settings)(Image.fromarray(RGB))
     assert preview.shape[0] == 2 * preview.shape[1]
     assert (preview[[20, -20], 60:-60] == COLOURS[:, 1:2]).all()
 
