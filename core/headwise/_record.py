@@ -8,7 +8,8 @@ from headwise._errors import ConfigError, StateError
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._op import Pass
 from headwise._parameter import Parameter
-from headwise._tape import Reversed, Tape, Value
+from headwise._tape import Reversed, Tape
+from headwise._value import Value
 from headwise.backend import Array, Backend
 
 

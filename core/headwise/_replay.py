@@ -20,7 +20,8 @@ from headwise._ops.linear import LinearOp
 from headwise._ops.norm import NormOp
 from headwise._ops.rope import RopeOp
 from headwise._parameter import Parameter
-from headwise._tape import Keep, MarkOp, Observer, Tape, Value
+from headwise._tape import Keep, MarkOp, Observer, Tape
+from headwise._value import Value
 from headwise.backend import Array, Backend, Instruction, RecordedStep, StepRunner
 
 _Source = Callable[[int], Sequence[Array]]  # from how many steps have passed since the recording, to some inputs

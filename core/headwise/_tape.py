@@ -18,9 +18,8 @@ from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._op import Op, Pass, Rule, Signals, Walk
 from headwise._parameter import Parameter
 from headwise._stages import Axes, Role, Stage
+from headwise._value import UNKNOWN, Scope, Value, described
 from headwise.backend import Array, Backend
-
-_UNKNOWN = Stage()
 
 
 class Keep(Enum):
@@ -30,19 +29,6 @@ class Keep(Enum):
     MODIFIED_GRADIENT = 1  # no weight gradients and no denominators, so most inputs and outputs can be let go
     RESIDUAL_SUMS = 2  # the same, and the terms of each sum, which the residual rule reads
     EVERYTHING = 3
-
-
-class Value:
-    """An array on a tape. `Value(array)` is a constant, which no signal reaches."""
-
-    __slots__ = ("_slot", "_stage", "data")
-
-    def __init__(self, data: Array, _slot: int | None = None) -> None:
-        self.data, self._slot, self._stage = data, _slot, _UNKNOWN
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.data.shape)
 
 
 class Observer:
@@ -95,31 +81,6 @@ class _Wired(Protocol):
     def _wiring(self) -> Callable[..., Value]: ...
 
 
-class _Scope(NamedTuple):
-    """The module that is running: its dotted name, the role of its result, and its block."""
-
-    name: str = ""
-    role: Role | None = None
-    layer: int | None = None
-    is_stage: bool = False  # the name is another stage's, so the module's result needs one of its own
-    is_applied: bool = False  # it is in an observer's module, whose roles are not the network's
-
-    def inner(self, name: str) -> str:
-        return f"{self.name}.{name}" if self.name and name else self.name or name
-
-    def stage(self, name: str | None, op: Op, role: Role | None, inputs: Sequence[Value | None]) -> Stage:
-        """That of an op which is about to run, with no axes yet."""
-        own, source = self.name, 0
-        if name or self.is_stage or not own:
-            own = self.inner(name or type(op).__name__.removesuffix("Op").lower())
-        for value in inputs:
-            if value is not None and value._stage is not _UNKNOWN:
-                source = value._stage.source
-                break
-        role = Role.APPLIED if self.is_applied else role or (None if name else self.role)
-        return Stage(own, role or _UNKNOWN.role, self.layer, (), source)
-
-
 class _Entry(NamedTuple):
     stage: Stage
     op: Op
@@ -165,7 +126,7 @@ class Tape:
         self.keeps_sums = keep in (Keep.RESIDUAL_SUMS, Keep.EVERYTHING)
         self.cached = self.replaying = False
         self._keep, self._recompute, self._step = keep, recompute, step
-        self._scope = _Scope()
+        self._scope = Scope()
         self._entries: list[_Entry] = []
         self._slots = 0
         self._parameters: dict[Parameter, Value] = {}
@@ -209,7 +170,7 @@ class Tape:
                     f"apply takes a new {type(op).__name__} for each call, and inputs that are values of the tape: "
                     "tape.parameter(p) for a parameter, and Value(array) for a constant"
                 )
-        observers, stage, rule = () if name is None else self.observers, _UNKNOWN, None
+        observers, stage, rule = () if name is None else self.observers, UNKNOWN, None
         if observers:
             stage = self._scope.stage(name, op, role, values)
             for observer in observers:
@@ -225,7 +186,7 @@ class Tape:
             outputs.append(Value(array, self._slots))
             self._slots += 1
         if self.observers:
-            stage = _described(stage, op, values, outputs, axes)
+            stage = described(stage, op, values, outputs, axes)
         if self.recording:
             inputs, shapes = [], []
             for value in values:
@@ -248,16 +209,16 @@ class Tape:
         if not self.observers:  # nobody reads the names
             return module._wiring()(self, *values, **options)
         outer = self._scope
-        scope = _Scope(outer.inner(name), None if outer.is_applied else role, outer.layer, False, outer.is_applied)
+        scope = Scope(outer.inner(name), None if outer.is_applied else role, outer.layer, False, outer.is_applied)
         return self._within(scope, module, *values, **options)
 
     def run_under(self, stage: Stage, module: _Wired, *values: Any, **options: Any) -> Value:
         """For an observer: run a module that is no part of the network. Its stages are named under `stage`."""
-        return self._within(_Scope(stage.name, None, stage.layer, True, True), module, *values, **options)
+        return self._within(Scope(stage.name, None, stage.layer, True, True), module, *values, **options)
 
     def show(self, stage: Stage, x: Value) -> Value:
         """Show the observers, as `stage`, a value that was computed elsewhere."""
-        outer, self._scope = self._scope, _Scope(stage.name, stage.role, stage.layer)
+        outer, self._scope = self._scope, Scope(stage.name, stage.role, stage.layer)
         try:
             return self.apply("", MarkOp(), x)
         finally:
@@ -268,7 +229,7 @@ class Tape:
         if self._scope.is_applied:
             return self.run(name, module, x, **options)
         layer = index if self._scope.layer is None else self._scope.layer
-        scope = _Scope(self._scope.inner(name), Role.BLOCK_OUTPUT, layer)
+        scope = Scope(self._scope.inner(name), Role.BLOCK_OUTPUT, layer)
         if self.recording and index in self._recompute:
             given = {"x": x} | {key: value for key, value in options.items() if isinstance(value, Value)}
             rest = {key: value for key, value in options.items() if key not in given}
@@ -351,7 +312,7 @@ class Tape:
         if self.cached:
             raise StateError("the last forward pass used a cache, so it has no reverse pass; run it without the cache")
 
-    def _within(self, scope: _Scope, module: _Wired, /, *values: Any, **options: Any) -> Value:
+    def _within(self, scope: Scope, module: _Wired, /, *values: Any, **options: Any) -> Value:
         outer, self._scope = self._scope, scope
         try:
             result = module._wiring()(self, *values, **options)
@@ -411,24 +372,10 @@ def _under(rule: Rule, op: Op, walk: Walk, *signals: Array) -> Signals:
     return rule.modified_gradient(walk, op, *signals)
 
 
-def _described(stage: Stage, op: Op, inputs: Sequence[Value | None], outputs: list[Value], axes: Axes | None) -> Stage:
-    """`stage` with the axes and the source that follow from the inputs. The outputs are given it too."""
-    source, rank = None, outputs[0].data.ndim
-    for value in inputs:
-        if value is not None and (known := value._stage) is not _UNKNOWN:
-            source = known.source if source is None else source
-            if axes is None and len(known.axes) == rank:
-                axes = op._axes(known.axes)
-    stage = Stage(stage.name, stage.role, stage.layer, axes or (), source or 0)
-    for output in outputs:
-        output._stage = stage
-    return stage
-
-
 class _RecomputeOp(Op):
     """Keeps only the inputs of a block, and runs it again on the way back."""
 
-    def __init__(self, scope: _Scope, module: _Wired, given: Mapping[str, Value], options: Mapping[str, Any]) -> None:
+    def __init__(self, scope: Scope, module: _Wired, given: Mapping[str, Value], options: Mapping[str, Any]) -> None:
         self.scope, self.module, self.given, self.options = scope, module, given, options
 
     def forward(self, tape: Tape, *arrays: Array) -> Array:

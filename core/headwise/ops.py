@@ -24,7 +24,8 @@ from headwise._ops.norm import NormOp
 from headwise._ops.softmax import SoftmaxOp
 from headwise._rules import Gamma, TrueGradient
 from headwise._stages import Role, Stage
-from headwise._tape import Keep, MarkOp, Observer, Tape, Value
+from headwise._tape import Keep, MarkOp, Observer, Tape
+from headwise._value import Value
 
 __all__ = [
     "ActivationOp",

@@ -23,7 +23,8 @@ from headwise._modules.rope import RoPE
 from headwise._modules.shifted_window import ShiftedWindowAttention
 from headwise._ops.elementwise import ActivationOp, AddOp, GateOp
 from headwise._parameter import Parameter
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 
 _BLANK: dict[str, Any] = {"init": "zeros", "device": "reference"}
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh")

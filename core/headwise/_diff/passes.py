@@ -25,7 +25,8 @@ from headwise._modules.module import Module
 from headwise._op import Op, Pass, Signals, Walk
 from headwise._record import Record
 from headwise._stages import Stage
-from headwise._tape import Keep, MarkOp, Observer, Tape, Value
+from headwise._tape import Keep, MarkOp, Observer, Tape
+from headwise._value import Value
 from headwise.backend import Array
 
 _REVERSE = {"backward": Pass.GRADIENT, "relevance": Pass.RELEVANCE, "relevance_gradient": Pass.MODIFIED_GRADIENT}

@@ -14,8 +14,9 @@ from headwise._diff.side import Side
 from headwise._errors import UnsupportedRuleError
 from headwise._op import Op, Pass, Signals, Walk
 from headwise._stages import Stage
-from headwise._tape import MarkOp, Tape, Value
+from headwise._tape import MarkOp, Tape
 from headwise._tolerances import discrepancy, scale_of, tolerance
+from headwise._value import Value
 from headwise.plugins import DiffModel
 
 

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from headwise._errors import ConfigError, DeviceError, ShapeError, StateError
 from headwise._modules.padding import Padding
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
 from headwise._transfer import to_numpy, upload_constant
+from headwise._value import Value
 from headwise.backend import Array, Backend, Past
 
 

@@ -16,7 +16,8 @@ from headwise._modules.norms import LayerNorm, RMSNorm
 from headwise._modules.padding import Padding
 from headwise._modules.storage import storable
 from headwise._ops.layout import keep_where
-from headwise._tape import Keep, Tape, Value
+from headwise._tape import Keep, Tape
+from headwise._value import Value
 from headwise.backend import Array
 
 _M = TypeVar("_M", bound=Module)

@@ -16,7 +16,8 @@ from headwise._ops.elementwise import ActivationOp, GateOp
 from headwise._ops.layout import broadcast, last_tokens, merge_heads, narrow, permute, reshape, split_heads
 from headwise._ops.norm import NormOp
 from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array
 from headwise.backend._formulas.activations import ACTIVATIONS
 

@@ -19,7 +19,8 @@ from headwise._ops.attention import AttentionOp
 from headwise._ops.latent import HeadProjectionOp, SharedKeyAttentionOp
 from headwise._ops.layout import broadcast, concat, last_tokens, merge_heads, narrow, split_heads
 from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array, Visibility
 
 

@@ -19,7 +19,8 @@ from headwise._op_type import OpType
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where
 from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array, Visibility
 
 _CACHE_NEEDS = "causal=True, or memory_dim for cross-attention: otherwise earlier tokens depend on later ones"

@@ -12,7 +12,8 @@ from headwise._op_type import OpType
 from headwise._ops.layout import split_heads
 from headwise._ops.linear import FusedLinearOp, LinearOp
 from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 
 
 @storable

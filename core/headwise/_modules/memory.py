@@ -13,8 +13,9 @@ from headwise._errors import ConfigError, StateError
 from headwise._modules.cache import TokenCache
 from headwise._modules.padding import Padding
 from headwise._ops.layout import keep_where
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
 from headwise._transfer import upload_constant
+from headwise._value import Value
 from headwise.backend import Array, Backend, Visibility
 
 

@@ -23,8 +23,9 @@ from headwise._op import Op, Pass
 from headwise._op_type import OpType
 from headwise._parameter import Parameter
 from headwise._record import Record, accumulate, check_config
-from headwise._tape import Keep, Observer, Reversed, Tape, Value
+from headwise._tape import Keep, Observer, Reversed, Tape
 from headwise._transfer import to_numpy
+from headwise._value import Value
 from headwise.backend import Array, Backend, NarrowWeight
 
 

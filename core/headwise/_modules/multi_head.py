@@ -30,7 +30,8 @@ from headwise._ops.attention import AttentionOp
 from headwise._ops.elementwise import GateOp
 from headwise._ops.layout import last_tokens, merge_heads, split_heads
 from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array, Dropout, Visibility
 
 

@@ -7,7 +7,8 @@ from headwise._modules.module import Module
 from headwise._modules.storage import storable
 from headwise._op_type import OpType
 from headwise._ops.norm import NormOp
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 
 
 @storable

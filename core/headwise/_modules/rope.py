@@ -14,8 +14,9 @@ from headwise._modules.rope_scaling import Scaling
 from headwise._modules.storage import storable
 from headwise._op_type import OpType
 from headwise._ops.rope import RopeOp
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
 from headwise._transfer import to_numpy
+from headwise._value import Value
 from headwise.backend import Array, Backend
 
 _LOOK_AHEAD = 128  # positions

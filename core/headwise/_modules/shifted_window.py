@@ -12,7 +12,8 @@ from headwise._modules.windows import Extent, Partition, Window
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where, merge_heads, split_heads
 from headwise._stages import Role
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array, Visibility
 
 

@@ -9,7 +9,8 @@ from headwise._modules.padding import Padding
 from headwise._op_type import OpType
 from headwise._ops.convolution import ConvolutionOp, ReorderOp
 from headwise._ops.layout import concat
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array
 
 

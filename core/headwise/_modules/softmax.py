@@ -5,7 +5,8 @@ from headwise._modules.module import Module
 from headwise._modules.storage import storable
 from headwise._op_type import OpType
 from headwise._ops.softmax import SoftmaxOp
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 
 
 @storable

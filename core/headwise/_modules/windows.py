@@ -16,8 +16,9 @@ from headwise._errors import ConfigError, ShapeError
 from headwise._modules.padding import Padding
 from headwise._ops.gather import NOWHERE, GatherOp
 from headwise._ops.layout import permute, reshape
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
 from headwise._transfer import upload_constant
+from headwise._value import Value
 from headwise.backend import Backend, Visibility
 
 Extent: TypeAlias = int | tuple[int, int]

@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 from headwise._errors import ShapeError
 from headwise._op import Signals, Walk
 from headwise._ops.layout import LayoutOp
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
 from headwise._transfer import upload_constant
+from headwise._value import Value
 from headwise.backend import Array, Backend
 
 NOWHERE = -1

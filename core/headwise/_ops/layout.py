@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from headwise._errors import ShapeError
 from headwise._op import Op, Signals, Walk
 from headwise._stages import Axes
-from headwise._tape import Tape, Value
+from headwise._tape import Tape
+from headwise._value import Value
 from headwise.backend import Array
 
 _SWAP = (0, 2, 1, 3)  # heads and tokens

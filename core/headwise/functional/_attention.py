@@ -19,7 +19,7 @@ from headwise._devices import Device
 from headwise._errors import ShapeError
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import reshape
-from headwise._tape import Value
+from headwise._value import Value
 from headwise.backend import Array, Dropout
 from headwise.functional._vjp import Call
 

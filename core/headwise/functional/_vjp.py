@@ -15,7 +15,8 @@ from headwise._inference import current_keep
 from headwise._lrp import DEFAULT_CONFIG, LRPConfig
 from headwise._op import Pass
 from headwise._record import Record
-from headwise._tape import Keep, Tape, Value
+from headwise._tape import Keep, Tape
+from headwise._value import Value
 from headwise.backend import Array
 
 

@@ -6,7 +6,7 @@ from headwise._modules.padding import Padding
 from headwise._modules.windows import Partition, Window
 from headwise._ops.attention import AttentionOp
 from headwise._ops.layout import keep_where, permute
-from headwise._tape import Value
+from headwise._value import Value
 from headwise.backend import Array
 from headwise.functional._attention import attention_operands
 from headwise.functional._vjp import Call
