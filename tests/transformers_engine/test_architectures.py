@@ -15,7 +15,8 @@ from transformers_engine.tiny_architectures import ADDS_CONSTANTS, ARCHITECTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 REFUSED = {"reformer": "_ReversibleFunction", "xlm": "reads its input both ways", "xlnet": "reads its input both ways"}
-SAMPLE = {"bloom", "gemma4_text", "olmo2", "roformer", "xlnet", *random.Random(1).sample(ARCHITECTURES, 6)}
+JOINS_CONSTANTS = {"roc_bert": "row 0 of its tables of shapes and pronunciations, which counts as a bias"}
+SAMPLE = {"bart", "bloom", "gemma4_text", "olmo2", "roformer", "xlnet", *random.Random(1).sample(ARCHITECTURES, 6)}
 IDS = tiny_ids()[0].tolist()
 
 
@@ -34,7 +35,7 @@ def test_an_architecture_is_explained_or_refused(architecture):
     model = load(peer, engine="transformers")
     e = model.explain(IDS, attention="cplrp", score="logit")
     assert e.score == pytest.approx(last_logits(peer).max().item(), rel=1e-4)
-    if architecture not in ADDS_CONSTANTS:
+    if architecture not in (*ADDS_CONSTANTS, *JOINS_CONSTANTS):
         assert e.relevance.sum() + e.account.positions == pytest.approx(e.score, rel=1e-4)
     plain = model.explain(IDS, score="logit").relevance
     assert relative_error(plain, by_marking_every_lookup(peer, e.target_id)) < 1e-3
@@ -53,10 +54,10 @@ def by_marking_every_lookup(peer, target):
     def logit(ones):
         def scale(module, args, rows):
             moved = looked_up.get(module)
-            if moved is None or torch.equal(moved, args[0]):
+            if moved is None or torch.equal(moved, rows):  # BART's table of positions is given the ids too
                 return rows
-            axis = next(axis for axis, size in enumerate(args[0].shape) if size >= len(IDS))
-            start = int((moved != args[0]).movedim(axis, 0).reshape(moved.shape[axis], -1).any(1).nonzero()[0])
+            axis = next(axis for axis, size in enumerate(rows.shape) if size >= len(IDS))
+            start = int((moved != rows).movedim(axis, 0).reshape(moved.shape[axis], -1).any(1).nonzero()[0])
             factors = nn.functional.pad(ones, (start, rows.shape[axis] - start - len(IDS)), value=1.0)
             return rows * factors.reshape(-1, *[1] * (rows.ndim - axis - 1))
 
@@ -69,11 +70,11 @@ def by_marking_every_lookup(peer, target):
 
     tables, looked_up = [module for module in peer.modules() if isinstance(module, nn.Embedding)], {}
 
-    def note(module, args):
+    def note(module, args, rows):
         if args and isinstance(args[0], torch.Tensor) and not args[0].is_floating_point():
-            looked_up[module] = args[0].clone()
+            looked_up[module] = rows.detach().clone()
 
-    hooks = [table.register_forward_pre_hook(note) for table in tables]
+    hooks = [table.register_forward_hook(note) for table in tables]
     peer(input_ids=(tiny_ids() - 31) % 64 + 32, use_cache=False)
     for hook in hooks:
         hook.remove()
@@ -88,5 +89,6 @@ def check_a_head(model, peer):
     layer, (_, projection, heads) = last
     edited = np.asarray(model.logits(tiny_ids(), edit=Set(f"a{layer}.h{heads - 1}", 0))).reshape(-1, model.vocab_size)
     with torch.no_grad():
+        projection.weight = nn.Parameter(projection.weight.clone())  # Zamba's layers share theirs
         projection.weight[:, -projection.in_features // heads :] = 0
         assert relative_error(edited[-1], last_logits(peer)) < 1e-4

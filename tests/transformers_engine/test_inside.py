@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import headwise as hw
-from headwise_models import Activation, Add, Apply, Hide, PromptError, Set, load
+from headwise_models import Activation, Add, Apply, Hide, NumericError, PromptError, Set, load
 from support import relative_error
 from tiny_models import edit_json, save_tiny
 from transformers_engine.tiny_architectures import tiny_ids, tiny_model
@@ -103,3 +103,10 @@ def test_an_answer_is_refused_where_a_token_would_see_those_after_it():
     model = load(tiny_model("gemma3_text", use_bidirectional_attention=True), engine="transformers")
     with pytest.raises(PromptError, match="reads its input both ways"):
         model.explain_answer([40, 41], [42, 43, 44])
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0}, {"num_beams": 2}])
+def test_nan_is_not_generated_as_text(engines, settings):
+    for model in engines:
+        with pytest.raises(NumericError, match="an edit"):
+            model.generate(TEXT, 3, edit=Apply("m0", lambda x: x * np.nan), **settings)

@@ -19,7 +19,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 def finite_on_host(backend: Backend, name: str, array: Array) -> Floats:
     host = backend.to_numpy(backend.widen(array))
     if not np.isfinite(host).all():
-        raise NumericError(f"the {name} hold NaN or infinity: the weights are damaged, or the dtype is too narrow")
+        raise NumericError(f"the {name} hold NaN or infinity, from an edit, damaged weights or too narrow a dtype")
     return host
 
 

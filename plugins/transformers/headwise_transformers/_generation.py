@@ -7,10 +7,10 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from headwise import ConfigError, HeadwiseError
-from headwise_models import NewToken, PromptError
+from headwise_models import NewToken, NumericError, PromptError
 from headwise_models.engine import Batch, Call, Detokenizer, GenerationRequest
 from headwise_transformers._hooks import Hooks
 from headwise_transformers._runner import Runner
@@ -65,6 +65,15 @@ def _settings(runner: Runner, request: GenerationRequest) -> dict[str, Any]:
     own = {"do_sample": samples, "max_new_tokens": request.max_new_tokens, "num_return_sequences": 1}
     own["max_length"] = None  # or transformers warns that there are both
     return asked | own | {"eos_token_id": ends or None, "pad_token_id": next(iter(ends), 0) if pad is None else pad}
+
+
+class _CheckFinite(LogitsProcessor):
+    """Greedy search would read NaN as token 0. Minus infinity is how a setting forbids a token."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if not scores.max() < torch.inf:
+            raise NumericError("the logits hold NaN or infinity, from an edit, damaged weights or too narrow a dtype")
+        return scores
 
 
 class _Generation(StoppingCriteria):
@@ -129,7 +138,7 @@ class _Generation(StoppingCriteria):
             if seed is not None:
                 stack.enter_context(torch.random.fork_rng([runner.device] if runner.device.type == "cuda" else []))
                 torch.manual_seed(seed)
-            criteria = StoppingCriteriaList([self])
+            criteria, settings["logits_processor"] = StoppingCriteriaList([self]), LogitsProcessorList([_CheckFinite()])
             outputs = runner.module.generate(
                 **tensors, **settings, stopping_criteria=criteria, return_dict_in_generate=True
             )

@@ -42,7 +42,7 @@ class TorchRecording(Recording):
         assert self._run is not None
         found = _wide(self._run.outputs.detach()[list(rows), list(positions)]).cpu().numpy()
         if not np.isfinite(found).all():
-            raise NumericError("the outputs hold NaN or infinity: the weights are damaged, or the dtype is too narrow")
+            raise NumericError("the outputs hold NaN or infinity, from an edit, damaged weights or too narrow a dtype")
         return found
 
     def reverse(self, seeds: Sequence[Seed], kind: Pass, config: LRPConfig) -> InputRelevance:

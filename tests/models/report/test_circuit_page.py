@@ -171,12 +171,21 @@ def test_scores_by_token_are_a_heat_map(model, show, browser, of):
     tints = [re.findall(r"[\d.]+", colour) for colour in page.each("td[data-row]", "style.backgroundColor")]
     found = [{"214": 1, "67": -1}[red] * float(opacity) / 0.8 for red, _, _, opacity in tints]
     assert found == pytest.approx(values.ravel() / np.abs(values).max(), abs=0.01)
-    assert f"by {abs(values[token, part]):.3g}," in page.each("h2")[0]
+    lead = f"by {abs(values[token, part]):.3g}," if of == "nodes" else "most at “c” (token 4) in layer"
+    assert lead in page.each("h2")[0]
     page.press("Tab", *["ArrowDown"] * token, *["ArrowRight"] * part)
     name = f"{list(scores)[part]} at “{scores.tokens[token]}” (token {token})"
     assert (page.each(".hw-tip"), page.in_view("td:focus")) == ([f"{name}: {values[token, part]:+.4f}"], [True])
     assert page.value("document.documentElement.scrollWidth <= innerWidth")
     assert np.allclose(patching_figure(scores, 30).axes[0].images[0].get_array(), values / np.abs(values).max())
+
+
+def test_a_trace_is_headed_by_the_path_of_the_effect(model, show):
+    scores = model.attribute(TASK, of="layers", by_token=True)
+    values = dict(zip(scores, np.eye(6)[[1, 1, 5]] * [[2], [-1], [3]], strict=True))
+    assert show(replace(scores, scores=values)).each("h2") == [
+        "Patching changes the metric most at “b” (token 1) in layers 0 to 1 and “d” (token 5) in layer 2."
+    ]
 
 
 def test_a_large_heat_map_keeps_the_strongest_and_says_so(model, show, hostile, tmp_path):

@@ -214,3 +214,21 @@ def test_a_function_gets_the_part_that_is_named_and_may_work_in_place(tiny, devi
 def test_bad_input_is_refused_by_name(tiny, call, error, message):
     with pytest.raises(error, match=message):
         call(tiny("GPT2"))
+
+
+def test_a_module_that_looks_ahead_cannot_explain_several_tokens_in_one_pass(tiny):
+    model = tiny("GPT2")
+    width = model.run(IDS, read=OUTPUT)[OUTPUT].shape[-1]
+    causal, both_ways = (
+        Apply(OUTPUT, hw.MultiHeadAttention(width, 2, causal=c, seed=0, **WIDE)) for c in (True, False)
+    )
+    for edit, answer in ((causal, [5, 6, 7]), (both_ways, [5])):
+        first = model.explain_answer(IDS, answer, edit=edit).probabilities[0]
+        assert first == pytest.approx(model.explain(IDS, target=5, edit=edit).probability)
+    with pytest.raises(hw.ConfigError, match="see those after it"):
+        model.explain_answer(IDS, [5, 6], edit=both_ways)
+
+
+def test_a_function_of_another_library_is_told_the_device(tiny):
+    with pytest.raises(TypeError, match="arrays of the model's device, 'reference'"):
+        tiny("GPT2").run(IDS, edit=Apply(OUTPUT, torch.tanh))

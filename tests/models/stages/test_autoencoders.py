@@ -273,9 +273,10 @@ def test_what_is_not_followed_is_refused_by_name(changed, settings, error, messa
 def test_a_wrong_place_is_refused_before_any_work():
     model = model_of("GPT2")
     with pytest.raises(hw.ShapeError, match="the stage is 6 wide, and does not fit"):
-        model.stream(IDS, edit=Apply("layers.0.mlp.activation", opened("standard")))
-    with pytest.raises(hw.ConfigError, match="does not come before"):
-        model.stream(IDS, edit=Apply("m0", opened("transcoder")))
+        model.stream(IDS, edit=Apply("layers.0.mlp.activation", opened("standard", hook_name=None)))
+    for stage, kind in (("layers.1.output", "standard"), ("m0", "transcoder")):
+        with pytest.raises(hw.ConfigError, match="was trained on"):
+            model.stream(IDS, edit=Apply(stage, opened(kind)))
     with pytest.raises(hw.ConfigError, match="before TransformerLens 3"):
         model.stream(IDS, edit=Apply("m1", opened("transcoder", model_class_name="HookedTransformer")))
     with pytest.raises(hw.HeadwiseError, match="centre_writing_weights is no setting"):

@@ -219,3 +219,23 @@ def test_units_are_ranked_by_their_relevance_over_all_tokens(tiny):
 def test_bad_input_is_refused_by_name(tiny, call, error, message):
     with pytest.raises(error, match=message):
         tiny("GPT2").explain(IDS, **call())
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "ViT", "Swin"])
+def test_every_stage_ranks_units_of_its_last_axes_or_is_refused(tiny, kind):
+    model = tiny(kind)
+    e = model.explain(prompt_of(kind), read=["layers.0.*", "m0.n1"])
+    axes = {stage.name: stage.axes for stage in model.stages()}
+    for name, x in e.stage_relevance.items():
+        if name == "m0.n1" or "keys" in axes[name]:
+            with pytest.raises(hw.ConfigError, match="no units"):
+                e.top_units(name)
+            continue
+        sums = x.sum(axis=tuple(range(x.ndim - 1 - ("heads" in axes[name])))).ravel()
+        assert dict(e.top_units(name, 10**6)) == pytest.approx(dict(enumerate(sums))), name
+
+
+def test_the_highest_token_of_an_image_is_named(tiny):
+    e = tiny("ViT").explain(PICTURE, target=Activation("m0.n1", token="max"))
+    assert e.at == [tiny("ViT").run(PICTURE, read="m0.n1")["m0.n1"].argmax()]
+    assert f"at its token {e.at[0]}" in e._repr_html_()

@@ -58,7 +58,8 @@ def long_prompts(
         raise ConfigError(f"lengths must be the fewest and the most tokens, such as {LENGTHS}; got {lengths!r:.200}")
     low, high = (whole_number("lengths", each, _SHORTEST) for each in lengths)
     if (limit := min(high, processor.vocabulary.context_length, _LONGEST)) < low + _NARROWEST:
-        raise ConfigError(f"lengths must span {_NARROWEST} tokens or more, and here they run from {low} to {limit}")
+        cut = f", and this model's prompts can have at most {limit}" if limit < high else ""
+        raise ConfigError(f"lengths must span {_NARROWEST} tokens or more; they are {low} and {high}{cut}")
     encode, draw_task = processor.vocabulary.tokenizer_for("a built-in prompt").encode, _tasks(pipeline)
     found: dict[str, list[Any]] = {"prompts": [], "targets": [], "evidence": []}
     for index in range(count):

@@ -30,6 +30,7 @@ class Traced(NamedTuple):
     activations: Mapping[str, Floats]
     attention_maps: list[Floats | None] | None
     token_axes: TokenAxes
+    unit_counts: dict[str, int]
 
     def first(self, count: int) -> "Traced":
         """For a score that only the first tokens can have caused. The maps stay views of the whole ones."""
@@ -46,7 +47,8 @@ class Traced(NamedTuple):
             whole, tokens=whole.tokens[:count], layers=whole.layers[:, :count], stages=cut(whole.stages)
         )
         maps = self.attention_maps and [x if x is None else x[:, :count, :count] for x in self.attention_maps]
-        return Traced(self.model_input.first(count), attribution, cut(self.activations), maps, self.token_axes)
+        model_input = self.model_input.first(count)
+        return Traced(model_input, attribution, cut(self.activations), maps, self.token_axes, self.unit_counts)
 
 
 def explanation(pipeline: Pipeline, options: ExplainOptions, score: Score, traced: Sequence[Traced]) -> Explanation:
@@ -121,6 +123,7 @@ def assembled(
         attention_maps=_apart([each.attention_maps for each in traced]),
         activations=_joined([each.activations for each in traced], traced[0].token_axes),
         stage_relevance=_joined([each.stages for each in found], traced[0].token_axes),
+        unit_counts=traced[0].unit_counts,
         **own,
     )
 

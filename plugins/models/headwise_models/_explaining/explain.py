@@ -53,10 +53,7 @@ def explain(pipeline: Pipeline, requests: Sequence[ScoreRequest], options: Expla
             with RecordedPass(pipeline, own, chosen, edits, read=read, total_rows=len(inputs), step=step) as recorded:
                 by_input = recorded.attribute(scores := recorded.scores(own))
                 for score in scores:
-                    traced = [
-                        Traced(x, by_input[x], recorded.activations(x), recorded.attention_maps(x), recorded.token_axes)
-                        for x in score.request.inputs
-                    ]
+                    traced = [recorded.traced(x, by_input[x]) for x in score.request.inputs]
                     found[score.request] = explanation(pipeline, options, score, traced)
     return [found[request] for request in requests]
 
@@ -75,8 +72,9 @@ def trace_answer(
         RecordedPass(pipeline, requests, piece.options or options, plan, read=read, step=step) as recorded,
     ):
         scores = recorded.scores(requests)
-        seen = recorded.activations(whole), recorded.attention_maps(whole), recorded.token_axes
-        return scores, [Traced(whole, recorded.attribute([scores[i] for i in span])[whole], *seen) for span in spans]
+        found = [recorded.attribute([scores[i] for i in span])[whole] for span in spans]
+        first = recorded.traced(whole, found[0])
+        return scores, [first._replace(attribution=each) for each in found]
 
 
 def explain_answer(

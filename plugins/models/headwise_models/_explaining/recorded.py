@@ -10,6 +10,7 @@ from headwise import ConfigError, LRPConfig, Module
 from headwise.ops import Observer, Pass
 from headwise_models._arrays import Floats
 from headwise_models._engines.base import Call, Recording, Seed
+from headwise_models._explaining.assembly import Traced
 from headwise_models._explaining.attribution import Attribution, attributions
 from headwise_models._heads.base import Score, ScoreRequest
 from headwise_models._inputs import Batch, ModelInput
@@ -27,6 +28,8 @@ from headwise_models._stages.relevance import RelevanceSums
 def check_explainable(plan: EditPlan | None) -> None:
     if plan is not None and LOGITS in plan.changes:
         raise ConfigError("an explanation starts from the logits, so it cannot edit them; edit an earlier stage")
+    if plan is not None:
+        plan.check_causal()
     for edit in plan.applies if plan else ():
         if not isinstance(edit.function, Module):
             raise ConfigError(
@@ -64,7 +67,8 @@ class RecordedPass:
         until = catalog.entries[stage].stage if catalog and stage else None
         needs_all = read or stage or options.attention_maps or (plan and plan.applies)
         self._groups: list[_Group] = []
-        self.token_axes = {name: catalog.resolve(name)[0].token_axes for name in read} if catalog else {}
+        self._token_axes = {name: catalog.resolve(name)[0].token_axes for name in read} if catalog else {}
+        self._unit_counts = {name: catalog.unit_count(name) for name in read} if catalog else {}
         for rows in alike(engine, inputs):
             group = _Group(pipeline, [inputs[row] for row in rows], plan and plan.select(rows), step)
             if read and catalog:
@@ -125,6 +129,10 @@ class RecordedPass:
             ]
             found |= zip(group.rows, group.reverse(seeds, kind, config or self._options.config), strict=True)
         return found
+
+    def traced(self, model_input: ModelInput, attribution: Attribution) -> Traced:
+        seen = self.activations(model_input), self.attention_maps(model_input)
+        return Traced(model_input, attribution, *seen, self._token_axes, self._unit_counts)
 
     def activations(self, model_input: ModelInput) -> dict[str, Floats]:
         group = next(group for group in self._groups if model_input in group.rows)

@@ -93,6 +93,7 @@ class ActivationHead(Head):
     def score(self, request: ScoreRequest, outputs: Sequence[Floats], kind: str | None) -> Score:
         stage, model_input = self._entry.stage, request.inputs[0]
         end = len(model_input) if stage.source else len(model_input.input_ids)
+        end = end if len(model_input) else self._entry.shape[1]  # an image has only the stage's own tokens
         values, weights = outputs[0] @ self._weights, np.zeros(outputs[0].shape)
         weights[best := int(values.argmax())] = self._weights
         at = [end + request.positions[best]] if end and "tokens" in stage.axes else []

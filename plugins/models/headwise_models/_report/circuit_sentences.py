@@ -21,7 +21,7 @@ _PARTS = {
     r"m(\d+)\.n(\d+)": r"neuron \2 of layer \1's MLP",
     r"m(\d+)": r"the MLP of layer \1",
     r"layers\.(\d+)\.output": r"the output of layer \1",
-    "input": "the token embeddings",
+    "input": "the embedding",
     "logits": "the model's output",
 }
 

@@ -10,7 +10,7 @@ from headwise_models._report import sentences, web
 from headwise_models._report.page import rounded
 from headwise_models._report.tally import Tally, stored_evidence
 from headwise_models._report.view import Report
-from headwise_models._report.wording import counted, percent
+from headwise_models._report.wording import counted, listed, percent
 from headwise_models._results.explanation import BaseExplanation, Explanation
 
 MOST_ROWS, MOST_TOKENS = 1000, 300_000  # in a page
@@ -50,6 +50,7 @@ class DatasetReport:
         self._mistakes = {index: row[:2] for index, row in self.labels.items() if not row.is_right}
         self.confusions = Counter(self._mistakes.values()).most_common()
         self.models, self.peaks = list(tally.models), [(self._numbers[peak.row], peak) for peak in tally.peaks]
+        self.activation = listed([*tally.activations][:3])
         self.subjects = sorted(tally.subjects.items(), key=lambda pair: -pair[1].rows)
 
     @property

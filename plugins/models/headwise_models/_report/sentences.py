@@ -215,7 +215,9 @@ def _subject(e: BaseExplanation, part: slice | None) -> _Subject:
     if e.probability is None or is_number(e):
         score = number(e.score + (e.minus.score if e.minus else 0))
         if e.target_kind == "activation":
-            where = f", at {quoted(_word_at(e))} (token {e.at[0]})" if e.at else ""
+            where = ""
+            if e.at:
+                where = f", at {quoted(_word_at(e))} (token {e.at[0]})" if e.tokens else f", at its token {e.at[0]}"
             return _Subject(None, f"has an activation of {score} in {printable(e.target)}{where}")
         if _number_name(e) == "similarity":
             kind = _SCORE_NAMES.get(e.score_kind, e.score_kind)

@@ -109,14 +109,14 @@ class Tally:
         self._predictions = list[_Prediction]()  # of each row that has a label
         self._names, self._ids = dict[str, str](), dict[int, str]()  # labels that were seen, by their folded names
         self._are_labels = self._has_all_labels = False
-        self.peaks = list[Peak]()
+        self.peaks, self.activations = list[Peak](), dict[str, None]()
 
     def add(self, row: int, report: Report, label: Any) -> None:
         e, (toward, away) = report.evidence, report.leaders(report.whole)
         self.models[report.caption] = None
         self.subjects[sentences.subject_name(e)].add(row, toward + away)
         if isinstance(e, Explanation) and e.target_kind == "activation":
-            at = e.at[0] if e.at else len(e.tokens) - 1
+            at, self.activations[e.target] = e.at[0] if e.at else len(e.tokens) - 1, None
             peak = Peak(e.score, row, "".join(e.tokens[:at][-_TOKENS_BEFORE:]), "".join(e.tokens[at : at + 1]))
             self.peaks = heapq.nlargest(_MOST_PEAKS, [*self.peaks, peak], key=lambda each: each.value)
         unlabelled = ("", "-1") if getattr(e, "target_kind", "") == "label" and "-1" not in _names(e) else ("",)

@@ -76,6 +76,7 @@ class BaseExplanation(Result, HasPage, HasPlot):
         head_relevance: the relevance on each head's output, (layers, heads). Zeros fill a layer with fewer heads.
         attention_maps: if asked for, each layer's weights (heads, L, L), or None for a recurrent layer.
         activations, stage_relevance: the stages that were read, and the relevance on each of their numbers.
+        unit_counts: how many units each of those has for a token.
         media: the images or sounds in the prompt, in order.
         offsets: where each token starts and ends in the text that the user gave, (L, 2). Each text of a pair has its
             own count. It runs on through the messages of a conversation, and into an answer.
@@ -103,6 +104,7 @@ class BaseExplanation(Result, HasPage, HasPlot):
     attention_maps: list[Floats | None] | None = None
     activations: dict[str, Floats] = field(default_factory=dict)
     stage_relevance: dict[str, Floats] = field(default_factory=dict)
+    unit_counts: dict[str, int] = field(default_factory=dict)
     media: list[MediaRelevance] = field(default_factory=list)
     offsets: Integers | None = None
     is_template: Flags | None = None
@@ -176,8 +178,9 @@ class BaseExplanation(Result, HasPage, HasPlot):
         """(unit, relevance over all tokens) of the neurons or features of a stage that was read, ranked likewise."""
         if stage not in self.stage_relevance:
             raise ConfigError(f"{stage!r:.80} was not read: name it in read=. This has {list(self.activations)!r:.300}")
-        x = self.stage_relevance[stage]
-        sums = (x.reshape(len(x), -1).sum(axis=0, dtype=np.float64) if x.ndim > 1 else x).tolist()
+        if not (units := self.unit_counts.get(stage)):
+            raise ConfigError(f"{stage!r} is one neuron or attention's weights, so it has no units to rank")
+        sums = self.stage_relevance[stage].reshape(-1, units).sum(axis=0, dtype=np.float64).tolist()
         return heapq.nlargest(whole_number("count", count), enumerate(sums), key=lambda pair: abs(pair[1]))
 
     def __sub__(self, other: Self) -> Self:

@@ -45,7 +45,14 @@ class AppliedModule:
     def of(cls, edit: Apply, module: Module, catalog: Catalog, earlier: int) -> "AppliedModule":
         """`earlier` counts the modules that are applied under the same name before it."""
         place, memory = Place(*catalog.resolve(edit.stage)), None
-        module = module._fitted(catalog) if isinstance(module, SparseAutoencoder) else module
+        if isinstance(module, SparseAutoencoder):
+            # Its error is added back, so the output would not show that it reads the wrong layer.
+            if module.stage is not None and Place(*catalog.resolve(module.stage)) != place:
+                raise ConfigError(
+                    f"Apply({edit.stage!r}): this autoencoder was trained on {module.stage!r}. Apply it at sae.stage, "
+                    "or load it with hook_name=None to use it elsewhere"
+                )
+            module = module._fitted(catalog)
         if (name := getattr(module, "input_stage", None)) is not None:
             who = f"Apply({edit.stage!r}): its module reads {name!r:.80}"
             if not isinstance(name, str) or not accepts_keyword(module, "memory") or type(module).wire is Module.wire:
@@ -58,20 +65,28 @@ class AppliedModule:
 
     @cached_property
     def mixes_tokens(self) -> bool:
-        """Whether a token's output depends on its place or on other tokens, by a trial on random ones."""
+        """Whether a token's output depends on its place or on other tokens."""
+        return self._changes_alone(2) or self.looks_ahead
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        return self._changes_alone(0)
+
+    def _changes_alone(self, token: int) -> bool:
+        """Whether one of three random tokens has another output when it is run by itself."""
         if "tokens" not in self.place.entry.stage.axes:
             return False
         backend = self.module.backend
 
-        def last_output(first: int) -> Any:
+        def outputs(tokens: slice) -> Any:
             tape, rng, given = Tape(backend, Keep.NOTHING), np.random.default_rng(0), []
             for place in filter(None, (self.place, self.memory)):
-                x = rng.normal(size=(1, 3, *place.entry.shape[2:]))[:, first:]
+                x = rng.normal(size=(1, 3, *place.entry.shape[2:]))[:, tokens]
                 given.append(place.cut(tape, Value(backend.from_numpy(x, self.module.dtype))))
             options: dict[str, Any] = {"memory": given[1]} if self.memory else {}
             output = tape.run("", self.module, given[0], **options)
-            return to_numpy(backend.widen(output.data))[:, -1]
+            return to_numpy(backend.widen(output.data))
 
-        together, alone = last_output(0), last_output(2)
+        together, alone = outputs(slice(None))[:, token], outputs(slice(token, token + 1))[:, 0]
         rounding = float(backend.xp.finfo(backend.dtype(self.module.dtype)).eps) ** 0.5
         return bool(np.abs(together - alone).max() > rounding * np.abs(together).max())

@@ -87,6 +87,13 @@ class Catalog(Observer):
                 return self.entries.get(f"layers.{layer}.{_BRANCHES[kind][0]}_output_norm", outputs[0]), None, None
         raise self._unknown(name)
 
+    def unit_count(self, name: str) -> int:
+        """How many units a read has for each token, with heads side by side. Weights and one neuron have none."""
+        entry, head, unit = self.resolve(name)
+        if "keys" in entry.stage.axes or unit is not None:
+            return 0
+        return entry.shape[-1] * (entry.shape[-2] if head is None and "heads" in entry.stage.axes else 1)
+
     def having(self, role: Role, layer: int | None = None) -> list[Entry]:
         return [e for e in self.entries.values() if e.stage.role is role and layer in (None, e.stage.layer)]
 

@@ -91,6 +91,15 @@ class EditPlan:
     def names_tokens(self) -> bool:
         return any(vars(edit).get(name) is not None for edit in self.edits for name in ("tokens", "keys", "queries"))
 
+    def check_causal(self) -> None:
+        """For one pass that stands for several steps of a generation."""
+        for each in self.modules:
+            if self._later(each.place.entry.stage.source) and each.looks_ahead:
+                raise ConfigError(
+                    f"Apply({each.name!r}): {type(each.module).__name__} lets a token see those after it, so one pass "
+                    "cannot explain several tokens of an answer. Make it causal, or explain one token at a time"
+                )
+
     def only_at(self, tokens: Flags) -> Self:
         """The plan with each change kept to these tokens, (N, L), which may differ from row to row."""
         plan = copy(self)

@@ -102,7 +102,7 @@ class Editor(Observer):
             except StageReachedError as stop:  # what is explained lies inside the module
                 stop.output = self._metered(tape, change.entry, stop.output, 1)
                 raise
-        elif not backend.owns(returned := edit.function(backend.copy(x.data))):  # it may work in place
+        elif not backend.owns(returned := _called(edit, backend, x.data)):
             raise ConfigError(f"{who}: the function must return an array of {backend.name!r}, got {returned!r:.80}")
         else:
             result = Value(backend.cast(returned, x.data.dtype))
@@ -151,6 +151,14 @@ class Editor(Observer):
             self._on_device[key] = deepcopy(module).to(backend, dtype)
         moved: Module = self._on_device[key]
         return moved
+
+
+def _called(edit: Apply, backend: Backend, x: Array) -> Any:
+    try:
+        return edit.function(backend.copy(x))  # it may work in place
+    except TypeError as error:
+        error.add_note(f"Apply({edit.stage!r}) gives its function arrays of the model's device, {backend.name!r}")
+        raise
 
 
 _EVERYWHERE = np.ones((1, 1), bool)
