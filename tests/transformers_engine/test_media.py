@@ -141,6 +141,8 @@ def test_a_sound_that_cannot_be_heard_whole_is_refused(hearing, tmp_path):
     (tmp_path / "notes.wav").write_text("no sound")
     with pytest.raises(PromptError, match=r"3\.00 seconds long.*up to 2"):
         model.generate(audio=(np.zeros(24000), 8000))
+    with pytest.raises(PromptError, match="must lie from -1 to 1"):
+        model.generate(audio=(np.full(8000, 9000.0), 8000))
     with pytest.raises(PromptError, match="samples with their rate"):
         model.generate(audio=np.zeros(8000))
     with pytest.raises(hw.FormatError, match="is not a sound"):

@@ -13,7 +13,15 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise_models import Apply, CheckpointError, SentenceEmbedder, UnsupportedModelError, load
+from headwise_models import (
+    Apply,
+    CheckpointError,
+    PromptError,
+    SentenceEmbedder,
+    UnsupportedModelError,
+    explain_dataset,
+    load,
+)
 from models.checkpoints.random_models import perturb
 from models.heads.encoders import save_encoder
 from support import relative_error
@@ -249,3 +257,64 @@ def test_an_object_runs_in_its_own_dtype(dtype):
     assert model.dtype == str(dtype).removeprefix("torch.")
     expected = load(copy.deepcopy(peer).double()).explain(IDS, target=5)
     assert relative_error(e.relevance, expected.relevance) <= 40 * torch.finfo(dtype).eps
+
+
+def test_an_attention_function_of_the_users_is_followed():
+    def windowed(module, q, k, v, mask, **_):
+        behind = torch.arange(k.shape[2])[:, None] - torch.arange(k.shape[2])
+        seen = (behind >= 0) & (behind < 32)  # longer than the trial pass at load
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("windowed", windowed)
+    (peer := tiny_model("llama")).set_attn_implementation("windowed")
+    expected = peer(torch.tensor([IDS * 6])).logits[0, -1].max().item()
+    assert load(peer).explain(IDS * 6, score="logit").score == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [slice(None), slice(-1, None)])
+def test_an_answer_under_a_hook_is_what_each_step_gives_or_is_refused(tokens):
+    def steer(module, args, y):
+        y = y.clone()
+        y[:, tokens] += torch.linspace(-1, 1, y.shape[-1])
+        return y
+
+    model = load(peer := tiny_model("olmo2"))
+    peer.model.layers[1].register_forward_hook(steer)
+    if tokens.start is None:
+        first = model.explain_answer(IDS, [40, 41]).probabilities[0]
+        assert first == pytest.approx(model.explain(IDS, target=40).probability, rel=1e-4)
+    else:
+        with pytest.raises(PromptError, match="one token at a time"):
+            model.explain_answer(IDS, [40, 41])
+
+
+def test_a_model_whose_modules_changed_is_loaded_again():
+    model = load(peer := tiny_model("olmo2"))
+    peft.get_peft_model(peer, peft.LoraConfig(target_modules=["o_proj"]))
+    with pytest.raises(hw.StateError, match="load it again"):
+        model.explain(IDS)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda peer: peer.set_adapter("other"),
+        lambda peer: peer.disable_adapter_layers(),
+        lambda peer: peer.model.model.norm.register_forward_hook(lambda module, args, y: 2 * y),
+    ],
+)
+def test_results_are_not_resumed_with_another_adapter_or_hook(change, tmp_path):
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    peer = peft.get_peft_model(tiny_model("olmo2"), config)
+    peer.add_adapter("other", copy.deepcopy(config))
+    (rows := tmp_path / "in.jsonl").write_text(json.dumps(IDS))
+    assert [explain_dataset(load(peer), rows, tmp_path / "out.jsonl").resumed for _ in range(2)] == [0, 1]
+    change(peer)
+    with pytest.raises(hw.HeadwiseError, match="comes from another model"):
+        explain_dataset(load(peer), rows, tmp_path / "out.jsonl")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "olmo2"])
+def test_contrastive_search_is_not_taken_for_sampling(architecture):
+    with pytest.raises(hw.ConfigError, match="penalty_alpha"):
+        load(tiny_model(architecture)).generate(IDS, 2, penalty_alpha=0.6, top_k=4)

@@ -15,6 +15,7 @@ from headwise_transformers._images import as_arrays
 
 Floats = NDArray[np.floating[Any]]
 _MAX_SECONDS, _FRAME_SECONDS = 600, 0.01
+_MAX_PEAK = 16  # a filter or a mix may overshoot 1
 
 
 def audio_segment(audio: Any, extractor: Any) -> tuple[MediaSegment, dict[str, Any]]:
@@ -59,6 +60,8 @@ def _samples(audio: Any, rate: int, max_seconds: float) -> NDArray[np.float32]:
         if samples.dtype.kind not in "if" or samples.ndim not in (1, 2) or not np.isfinite(samples).all():
             raise PromptError(f"the samples must be finite numbers, (frames,) or with channels; got {samples!r:.80}")
         samples = samples / -float(np.iinfo(samples.dtype).min) if samples.dtype.kind == "i" else samples
+        if (peak := np.abs(samples).max(initial=0)) > _MAX_PEAK:
+            raise PromptError(f"samples that are floats must lie from -1 to 1, and these reach {peak:g}; scale them")
         check_length(max(samples.shape) / own_rate)
     mono = (samples if samples.ndim == 1 else samples.mean(axis=int(np.argmin(samples.shape)))).astype(np.float32)
     return np.asarray(mono if own_rate == rate else soxr.resample(mono, own_rate, rate))

@@ -1,12 +1,14 @@
 """Trial runs that show whether a language model reads from left to right."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headwise_models import UnsupportedModelError
+from headwise_models.engine import Batch
 from headwise_transformers._runner import Runner
 
 
@@ -14,8 +16,24 @@ def sees_later_tokens(runner: Runner, ids: Sequence[int], **more: Any) -> bool:
     """Whether another last token changes the earlier outputs, beyond what a quantiser's rounding can."""
     first, second = (_logits(runner, [*ids[:6], last], **more) for last in ids[6:8])
     change = (first - second).abs().amax(-1)
+    return bool(change[:-1].max() > _rounding(runner) * change[-1])
+
+
+def depends_on_length(runner: Runner, batch: Batch) -> bool:
+    """Whether one more token changes the earlier outputs, as under a hook that steers the last token."""
+    ids, mask = ("input_ids", "attention_mask")
+    if batch.decoder_input_ids is not None:
+        ids, mask = "decoder_input_ids", "decoder_attention_mask"
+    shorter = replace(batch, **{name: getattr(batch, name)[:, :-1] for name in (ids, mask)})
+    with runner.borrowed(), torch.no_grad():
+        whole, part = (runner(runner.tensors(each))[0].float() for each in (batch, shorter))
+    return bool((whole[:-1] - part).abs().max() > _rounding(runner) * (whole[-1] - whole[-2]).abs().max())
+
+
+def _rounding(runner: Runner) -> float:
+    """As a share of the difference that another token makes."""
     is_exact = runner.body.dtype.itemsize >= 4 and getattr(runner.config, "quantization_config", None) is None
-    return bool(change[:-1].max() > (1e-3 if is_exact else 0.1) * change[-1])
+    return 1e-3 if is_exact else 0.1
 
 
 def has_prefix_types(runner: Runner, ids: Sequence[int]) -> bool:

@@ -25,7 +25,7 @@ from headwise_models.engine import (
     observed_logits,
 )
 from headwise_transformers import _weights
-from headwise_transformers._causality import check_predicts_next, has_prefix_types, sees_later_tokens
+from headwise_transformers._causality import check_predicts_next, depends_on_length, has_prefix_types, sees_later_tokens
 from headwise_transformers._generation import generate
 from headwise_transformers._hooks import EndedEarlyError, Hooks, backend_on
 from headwise_transformers._memory import memory_needed
@@ -62,6 +62,16 @@ class TransformersEngine(Engine):
     def check_causal(self, prompt: ModelInput) -> None:
         if not self._is_causal and not (self.runner.answer_type and "token_type_ids" in prompt.features):
             raise PromptError("this model reads its input both ways, so explain an answer one token at a time")
+        if self._is_causal and self.runner.has_own_code and depends_on_length(self.runner, self._trials[0]):
+            raise PromptError(
+                "a hook or a module of this model makes a token's output depend on what follows it, so explain an "
+                "answer one token at a time, or steer with edit="
+            )
+
+    def digest(self, *facts: object) -> str:
+        """Code has no digest, so a model with the user's own is known by its outputs too."""
+        outputs = self.forward(Call(batch=self._trials[0])).tolist() if self.runner.has_own_code else None
+        return _weights.digest(self.runner, *facts, outputs)
 
     @cached_property
     def takes_batches(self) -> bool:  # type: ignore[override]

@@ -50,8 +50,12 @@ def _settings(runner: Runner, request: GenerationRequest) -> dict[str, Any]:
     """The caller alone says how long it is, and whether it samples."""
     asked, stored = dict(request.settings), runner.body.generation_config
     known = GenerationConfig().to_dict()  # type: ignore[no-untyped-call]
-    if unknown := [key for key in asked if key not in known or key in _OUR_OWN or key.startswith("_")]:
+    if fixed := [key for key in asked if key in _OUR_OWN]:
+        raise ConfigError(f"{fixed[0]} cannot be set: generate gives one sequence, of up to max_new_tokens")
+    if unknown := [key for key in asked if key not in known or key.startswith("_")]:
         raise ConfigError(f"{unknown[0]} is not a setting; they are those of transformers' GenerationConfig")
+    if asked.get("penalty_alpha") and not asked.get("do_sample"):
+        raise ConfigError("penalty_alpha asks for contrastive search, which is not implemented")
     samples = (
         any(asked.get(key) is not None for key in _SAMPLING) if asked.get("do_sample") is None else asked["do_sample"]
     )

@@ -145,9 +145,8 @@ def _pretrained(
         files.location, config=config, output_loading_info=True, ignore_mismatched_sizes=bool(supplied), **options
     )
     absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if missing := sorted(
-        key for key in absent if not {*supplied, *["pooler"] * named.endswith("Model")} & {*key.split(".")}
-    ):
+    unused = {"masked_spec_embed", *["pooler"] * named.endswith("Model")}  # the first serves training alone
+    if missing := sorted(key for key in absent if not {*supplied, *unused} & {*key.split(".")}):
         raise CheckpointError(f"{files.name} lacks weights that a {type(model).__name__} needs, such as {missing[0]}")
     return model
 

@@ -30,7 +30,6 @@ from headwise_transformers._media_prompts import MediaSourceProcessor, VisionLan
 from headwise_transformers._opening import LOADING_OPTIONS, OPTIONS, Files, is_name, open_model, torch_device
 from headwise_transformers._runner import Runner
 from headwise_transformers._sentences import CrossEncoderProcessor, SentenceProcessor
-from headwise_transformers._weights import digest
 
 # By how the name of a class ends.
 _TASKS = {
@@ -176,12 +175,14 @@ def _pipeline(name: str, runner: Runner, theirs: Any) -> Pipeline:
         else:
             processor, head = _text_parts(name, runner, vocabulary, tokenizer, labels, ids)
 
+    engine = TransformersEngine(runner, processor.example, ids, context)
+
     def digests(chats: bool, generates: bool) -> dict[str, str]:
         settings = runner.body.generation_config if generates else None
         template, inner = getattr(theirs, "chat_template", None), getattr(tokenizer, "backend_tokenizer", None)
         # A call of the tokenizer leaves its padding and truncation behind.
         rules = inner and {k: v for k, v in json.loads(inner.to_str()).items() if k not in ("padding", "truncation")}
-        return {"checkpoint": digest(runner, template, rules, settings)}
+        return {"checkpoint": engine.digest(template, rules, settings)}
 
     reads_media = task.startswith("image") or {"image", "audio"} & {*processor.arguments}
     return Pipeline(
@@ -189,7 +190,7 @@ def _pipeline(name: str, runner: Runner, theirs: Any) -> Pipeline:
         task=task,
         config=config.to_dict(),
         processor=processor,
-        engine=TransformersEngine(runner, processor.example, ids, context),
+        engine=engine,
         head=head,
         digests=digests,
         defaults=IMAGE_DEFAULTS if reads_media else {},

@@ -12,10 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from headwise import StateError
 from headwise_models.engine import Batch
 
 # A processor gives these for each token of the prompt, so they must grow with an answer.
 _BY_TOKEN = ("token_type_ids", "cross_attention_mask")
+_KNOWN_CODE = (
+    "torch.",
+    "transformers.",
+    "accelerate.",
+    "peft.",
+    "sentence_transformers.",
+    "bitsandbytes.",
+    "headwise_",
+)
 _locks = WeakKeyDictionary[nn.Module, Any]()
 
 
@@ -32,6 +42,7 @@ class Runner:
         self.module, self.body, self.task, self.config = module, body, task, body.config
         self.generates = task in ("language model", "encoder-decoder")
         self.answer_type, self._lock = 0, _locks.setdefault(body, threading.RLock())
+        self._modules = [*module.modules()]
         self.parameters = {*inspect.signature(body.forward).parameters}
         if "kwargs" in self.parameters and hasattr(self.config.get_text_config(), "use_cache"):
             self.parameters.add("use_cache")
@@ -47,11 +58,22 @@ class Runner:
         found: nn.Module | None = self.body.get_encoder() if self.config.is_encoder_decoder else None
         return found
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether the user has given it a hook, or a `forward` of another library's."""
+        return any(
+            not str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_KNOWN_CODE)
+            for module in self._modules
+            for code in (module.forward, *module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        )
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """For one caller at a time, and in eval mode. It is left as it was found."""
         with self._lock:
-            training = [module for module in self.module.modules() if module.training]
+            if [*self.module.modules()] != self._modules:  # its stages were found among the old ones
+                raise StateError("modules of this model were added or replaced after it was loaded; load it again")
+            training = [module for module in self._modules if module.training]
             try:
                 for module in training:
                     module.training = False

@@ -14,6 +14,7 @@ from headwise import ConfigError
 from headwise_models import HeadWeights
 from headwise_transformers._runner import Runner
 
+_ADAPTER_STATE = ("_active_adapter", "active_adapter", "_disable_adapters", "_adapters_disabled", "scaling")
 _SEPARATE = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"), ("q_lin", "k_lin", "v_lin"))
 
 
@@ -43,7 +44,8 @@ def digest(runner: Runner, *facts: object) -> str:
         for key, value in runner.config.to_dict().items()
         if key not in ("_name_or_path", "transformers_version")
     }
-    total = hashlib.sha256(repr((config, runner.task, runner.module, facts)).encode())
+    adapters = [[vars(module).get(name) for name in _ADAPTER_STATE] for module in runner.module.modules()]
+    total = hashlib.sha256(repr((config, runner.task, runner.module, adapters, facts)).encode())
     with runner.borrowed():
         for _, tensor in _tensors(runner.module):
             plain = tensor.data if type(tensor.data) is Tensor else tensor.dequantize()

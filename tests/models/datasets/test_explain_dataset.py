@@ -111,6 +111,20 @@ def test_options_apply_to_each_row(checkpoint, model, arguments, single):
         assert_same(json.loads(line), single(model, prompt))
 
 
+def test_a_number_beside_a_text_is_a_token_id_only_if_that_is_said(model):
+    rows = write("in.jsonl", '{"text": "2+2=", "y": 4}\n{"text": "2+2=", "y": "4"}\n{"text": [5, 6], "y": 4}')
+    explain_dataset(model, rows, "out.jsonl", target_column="y")
+    number, text, ids = results()
+    assert ("--ids" in number["error"], text["target"], ids["target_id"]) == (True, "4", 4)
+    explain_dataset(model, write("in.jsonl", '{"text": "2+2=", "y": 4}'), "ids.jsonl", target_column="y", ids=True)
+    assert results("ids.jsonl")[0]["target_id"] == 4
+
+
+def test_a_prompt_that_equals_its_only_heading_is_not_lost_in_silence(model):
+    explain_dataset(model, write("in.csv", "text\na\ntext\nb\n"), "out.jsonl")
+    assert ["error" in result for result in results()] == [False, True, False]
+
+
 def test_ids_and_conversations_are_prompts_too(model):
     explain_dataset(model, write("in.csv", "prompt,t\n5 6 7,9\n"), "ids.jsonl", ids=True, target_column="t")
     assert_same(results("ids.jsonl")[0], model.explain([5, 6, 7], target=9))

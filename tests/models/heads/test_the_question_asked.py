@@ -1,6 +1,7 @@
 """What is explained is what the user asked about."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -107,6 +108,18 @@ def test_a_long_context_is_read_in_windows_and_the_best_span_wins(seed, tmp_path
     assert answer.text == text == context[answer.start : answer.end]
     e = model.explain("who ?", pair=context)
     assert (e.score, e.target) == (pytest.approx(score), text)
+    for start, end in (match.span() for match in [*re.finditer(r"\S+", context)][:: len(words) // 6]):
+        other = model.explain("who ?", pair=context, target=(start, end))
+        assert (other.target, other.prediction) == (context[start:end], text)
+        assert other._repr_html_()
+        if (first := other.offsets[other.segments == 1][0, 0]) > 0:
+            with pytest.raises(PromptError, match="before the text that was read"):
+                other.relevance_of((0, first), segment=1)
+        if other.prediction_id < 0:
+            with pytest.raises(PromptError, match="window of the model's answer"):
+                model.explain("who ?", pair=context, contrast=(start, end))
+        elif other.target_id != other.prediction_id:
+            assert model.explain("who ?", pair=context, contrast=(start, end)).target == text
 
 
 def test_an_empty_text_has_an_embedding(tmp_path):

@@ -175,7 +175,7 @@ class GenerationSettings:
         check_bools(do_sample=(samples := asked.pop("do_sample", None)))
         if unknown := [key for key in asked if key not in _ALWAYS | _SAMPLING and key not in _REFUSED]:
             raise ConfigError(f"{unknown[0]} is not a setting; they are do_sample, {', '.join(_SAMPLING | _ALWAYS)}")
-        if samples is None:
+        if samples is None and not asked.get("penalty_alpha"):  # whose top_k is for a greedy search
             samples = any(asked.get(key) is not None for key in _SAMPLING)
         samples, merged = samples and asked.get("temperature") != 0, self._values | asked
         if samples or merged.get("top_k") == 1:  # it picks among the top_k in a greedy search

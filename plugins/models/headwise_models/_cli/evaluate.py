@@ -123,7 +123,7 @@ def _read(
     chat_options: Mapping[str, Any],
 ) -> tuple[dict[str, list[Any]], int]:
     """The usable rows, as `evaluate` takes them, and the number of the others, each of which is reported."""
-    choices, column, bad = Choices(columns, source.ids), columns["evidence_column"], 0
+    choices, column, bad = Choices(columns, source.ids, pipeline.head.noun), columns["evidence_column"], 0
     given: dict[str, list[Any]] = {"prompts": [], "targets": [], "contrasts": [], "evidence": []}
     for row in choices.checked(iter(rows), source.path):
         name = None if column is None else find_name(list(row.fields), [column])

@@ -14,9 +14,13 @@ CHOICE_OPTIONS = (*_NAMES, *(f"{name}_column" for name in _NAMES))
 
 
 class Choices:
-    """Reads those of `options` that are in `CHOICE_OPTIONS`. With `ids`, a cell's text is token ids."""
+    """Reads those of `options` that are in `CHOICE_OPTIONS`. With `ids`, a cell's text is token ids.
 
-    def __init__(self, options: Mapping[str, Any], ids: bool) -> None:
+    Where `noun`, the head's word for a target, is "token", a bare number beside a text is ambiguous.
+    """
+
+    def __init__(self, options: Mapping[str, Any], ids: bool, noun: str | None = None) -> None:
+        self._needs_texts = noun == "token" and not ids
         self.shared, self._ids = {name: options.get(name) for name in _NAMES}, ids
         self._columns = {name: column for name in _NAMES if (column := options.get(f"{name}_column")) is not None}
         if both := [name for name in self._columns if self.shared[name] is not None]:
@@ -48,6 +52,8 @@ class Choices:
                 value = ids[0] if len(ids) == 1 and name not in ("answer", "pair") else ids
             if name == "answer" and not (value is None or isinstance(value, str) or is_ids(value)):
                 raise PromptError(f"the answer must be text or a list of token ids, got {json.dumps(value)[:60]}")
+            if name in ("target", "contrast") and self._needs_texts and type(value) is int and not is_ids(row.prompt):
+                raise PromptError(f'its {name} is the number {value}: write "{value}" for that text, or give --ids')
             if name == "pair" and value in (None, ""):
                 raise PromptError(f"its pair, in the column {column!r}, is empty")
             chosen[name] = None if value == "" else value

@@ -99,6 +99,8 @@ def csv_records(lines: Iterator[Line], path: str, wanted: Sequence[str], kind: s
     for number, cells, error in rows:
         if error is None and any(cell.strip() for cell in cells[len(names) :]):
             error = f"it has {len(cells)} cells, and the header has {len(names)}; put quotes around a cell's text"
+        if error is None and len(headings) == 1 and [cell.strip() for cell in cells] == headings:
+            error = "it may be a prompt or the header again; with a second column, the two can be told apart"
         if error is not None:
             yield Record(number, {}, error)
         elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != headings:

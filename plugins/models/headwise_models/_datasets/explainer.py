@@ -52,7 +52,7 @@ class RowExplainer:
     def __init__(self, model: Any, ids: bool, options: Mapping[str, Any]) -> None:
         check_reads_text(model)
         given = {name: value for name, value in options.items() if value is not None}
-        self._model, self.choices = model, Choices(given, ids)
+        self._model, self.choices = model, Choices(given, ids, model.pipeline.head.noun)
         self._system = given.get("system")
         self._answers = bool(given.keys() & {"answer", "answer_column", "max_new_tokens"})
         if self._answers and not isinstance(model, LanguageModel):

@@ -71,6 +71,8 @@ def explanation(pipeline: Pipeline, options: ExplainOptions, score: Score, trace
         rivals=[(head.name(index, model_input), share) for index, share in score.rivals],
         at=list(score.at),
     )
+    if answer := score.request.answer_elsewhere:
+        result = replace(result, prediction=answer[0], prediction_id=-1, rivals=[answer, *result.rivals[:-1]])
     return (
         _of_image(result, pipeline.processor, traced[0]) if isinstance(pipeline.processor, ImageProcessor) else result
     )

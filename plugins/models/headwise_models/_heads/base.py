@@ -19,6 +19,7 @@ class ScoreRequest:
     Attributes:
         positions: where the outputs are read. They count from the end, so that pads do not move them.
         targets, contrasts: the ids that each can mean, of which the likeliest is taken. No target is the prediction.
+        answer_elsewhere: the prediction and its probability, where it lies in another window of a long input.
     """
 
     head: "Head"
@@ -26,6 +27,7 @@ class ScoreRequest:
     positions: range = range(-1, 0)
     targets: tuple[int, ...] = ()
     contrasts: tuple[int, ...] = ()
+    answer_elsewhere: tuple[str, float] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

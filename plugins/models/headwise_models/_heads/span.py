@@ -29,8 +29,8 @@ class SpanHead(Head):
     def request(self, *inputs: ModelInput, target: Any = None, contrast: Any = None, **_: Any) -> ScoreRequest:
         (model_input,) = inputs
         self._context(model_input)
-        spans = (self._span(name, x, model_input) for name, x in (("target", target), ("contrast", contrast)))
-        return ScoreRequest(self, inputs, range(-len(model_input), 0), *spans)
+        targets, contrasts = self._span("target", target, model_input), self._span("contrast", contrast, model_input)
+        return ScoreRequest(self, inputs, range(-len(model_input), 0), targets, contrasts)
 
     def score(self, request: ScoreRequest, outputs: Sequence[Floats], kind: str | None) -> Score:
         """The first token stands for no answer, so it shares in the two softmaxes."""

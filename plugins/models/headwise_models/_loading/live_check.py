@@ -22,12 +22,17 @@ _TOLERANCE = 1e-4
 _TOLERANCE_OFF_CPU = 5e-3  # a GPU may multiply in TF32
 _TOLERANCE_16_BIT_BUFFERS = 3e-2  # `.bfloat16()` also rounds RoPE's frequencies, which are no weights
 _KNOWN_CODE = ("torch.", "transformers.", "accelerate.", "peft.", "sentence_transformers.")
+_KERNEL_SETTINGS = ("_attn_implementation_internal", "_experts_implementation_internal")
 _STANDARD_KERNELS = ("sdpa", "flash_attention", "flex_attention", "kernels-community/", "grouped_mm", "batched_mm")
 
 
 def refuse_custom_code(original: Any) -> None:
     """Such code may act on some inputs alone, so no trial pass can clear it."""
     for path, module in original.named_modules():
+        for name in _KERNEL_SETTINGS:
+            kernel = getattr(getattr(module, "config", None), name, None)
+            if isinstance(kernel, str) and not kernel.startswith(("eager", *_STANDARD_KERNELS)):
+                raise UnsupportedModelError(f"it runs on {kernel!r}, a function that is not transformers' own")
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         for what, code in [("a forward method", module.forward), *(("a hook", hook) for hook in hooks)]:
             if not str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_KNOWN_CODE):
@@ -126,7 +131,7 @@ def _in_float32(original: Any) -> Iterator[None]:
         for module in original.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training, config = False, getattr(module, "config", None)
-            for name in ("_attn_implementation_internal", "_experts_implementation_internal"):
+            for name in _KERNEL_SETTINGS:
                 if str(kernel := getattr(config, name, "")).startswith(_STANDARD_KERNELS):
                     undo.callback(setattr, config, name, kernel)
                     setattr(config, name, "eager")

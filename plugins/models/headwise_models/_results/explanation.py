@@ -273,7 +273,7 @@ class Explanation(BaseExplanation):
         target_kind: "token", "label", "answer" for a span of the text, "similarity" or "activation".
         probability: the model's probability of the target, where it has one.
         contrast, contrast_id: the one whose logit is subtracted, if any.
-        prediction, prediction_id: the model's most likely one.
+        prediction, prediction_id: the model's most likely one. The id is -1 for an answer in another window.
         rivals: the five likeliest besides the target, each with its probability.
         at: the token whose label, word or activation is explained, or the first and the last of an answer.
     """

@@ -1,6 +1,8 @@
 """Forward passes: outputs, scores, and the stages that a caller reads."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import exp
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,12 +89,24 @@ def scores(
 
 
 def best_window(pipeline: Pipeline, request: ScoreRequest, edit: Edits) -> ScoreRequest:
-    """The request itself, unless its input is too long to be read at once."""
+    """The request itself, unless its input is too long to read at once. The prediction is the best of all windows."""
     if len(windows := request.head.windows(request)) == 1 and windows[0] is request:
         return request
+    best = _highest(pipeline, request.head.windows(replace(request, targets=(), contrasts=())), edit)
+    (predicted_in,) = best.request.inputs
+    for window in windows:
+        if window.inputs[0].tokens.spans() == predicted_in.tokens.spans():
+            return window
+    answer = request.head.name(best.prediction_id, predicted_in)
+    if not request.targets:
+        raise PromptError(f"the contrast must lie in the window of the model's answer, {answer!r:.200}")
+    return replace(_highest(pipeline, windows, edit).request, answer_elsewhere=(answer, exp(best.log_probability or 0)))
+
+
+def _highest(pipeline: Pipeline, windows: Sequence[ScoreRequest], edit: Edits) -> Score:
     if (plan := pipeline.plan(edit, inputs_of(windows))) and plan.names_tokens:
         raise PromptError("this context is read in several windows, so an edit cannot name its tokens; shorten it")
-    return max(scores(pipeline, windows, None, plan), key=lambda score: score.value).request
+    return max(scores(pipeline, windows, None, plan), key=lambda score: score.value)
 
 
 def inputs_of(requests: Iterable[ScoreRequest]) -> list[ModelInput]:

@@ -51,6 +51,8 @@ def tokens_of_span(span: Any, tokens: Sequence[str], within: Flags, offsets: Int
     (start, end), length = map(int, edges), int(offsets[within].max(initial=0))
     if not 0 <= start <= end <= length:
         raise PromptError(f"the span ({start}, {end}) does not lie within the text's {length} characters")
+    if start < end <= (first := int(offsets[within & (offsets[:, 0] < offsets[:, 1]), 0].min(initial=length))):
+        raise PromptError(f"the span ({start}, {end}) lies before the text that was read, which starts at {first}")
     return _overlapping((start, end), tokens, offsets) & within
 
 
