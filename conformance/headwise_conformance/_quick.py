@@ -9,19 +9,21 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import cycle, zip_longest
 
-from headwise_conformance._case import Case, written
+from headwise_conformance._case import ALL, Case, written
 from headwise_conformance._covering import cheapest
-from headwise_conformance._row_cases import SEQUENCES, WITH_LARGE, row_case, with_profiles
+from headwise_conformance._row_cases import SEQUENCES, WITH_LARGE, by_name, row_case, with_profiles
 from headwise_conformance._tables import KERNELS, TABLES
 from headwise_conformance._tables.table import Table, Values
 
 _MAX_REPEATED_COST = 50.0  # of a row whose calls are made many times
 _MAX_SIZE = 4  # of a case with values of its own
+_STAND_INS = {"float32": ("float16", "bfloat16"), "float16": ("bfloat16",)}
 _PHASES = 3  # a prompt, a prompt after a prefix and a step, or as many typical rows as there are
 
 
 @cache
-def quick_cases(own_kernels: frozenset[str] = frozenset(KERNELS)) -> list[Case]:
+def quick_cases(own_kernels: frozenset[str] = frozenset(KERNELS), dtypes: tuple[str, ...] = ALL) -> list[Case]:
+    """`dtypes` are the device's."""
     found = list(_written())
     for table in TABLES.values():
         is_own = not own_kernels.isdisjoint(table.kernels)
@@ -29,7 +31,16 @@ def quick_cases(own_kernels: frozenset[str] = frozenset(KERNELS)) -> list[Case]:
             found += _on_typical_shapes(table)
         if is_own:
             found += _on_other_shapes(table)
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(_in_one_of(dtypes, case) for case in found))
+
+
+def _in_one_of(dtypes: tuple[str, ...], case: Case) -> Case:
+    """A kernel that has only 16 bits, or only bfloat16 of the two, gets the same rows in what it has."""
+    stand_ins = (dtype for dtype in _STAND_INS.get(case.dtype, ()) if dtype in dtypes)
+    if case.dtype in dtypes or (dtype := next(stand_ins, None)) is None:
+        return case
+    name = f"{case.name.rpartition('/')[0]}/{dtype}"
+    return written().get(name) or by_name(name) or case
 
 
 def _written() -> Iterator[Case]:
@@ -57,7 +68,7 @@ def _on_typical_shapes(table: Table) -> Iterator[Case]:
 
 
 def _on_other_shapes(table: Table) -> Iterator[Case]:
-    """Each kind of strides once, the sequences of calls, each size at its largest, and the first corner."""
+    """Each kind of strides, the sequences of calls, each size at its largest, the first corner, and models' calls."""
     strided = (case for case in written().values() if (case.group, case.table) == ("strides", table.name))
     yield from {case.name.split("/")[-2]: case for case in strided if case.dtype == "float32"}.values()
     typical = [table.row(text) for text in table.typical]
@@ -70,6 +81,8 @@ def _on_other_shapes(table: Table) -> Iterator[Case]:
     corner = [table.plainest | part for part in table.corners[:1]]
     for row in (*_largest(table), *corner, *_with_options(table, corner, 1)):
         yield row_case(table, row, "float32")
+    for row in map(table.row, table.of_models):
+        yield from (row_case(table, row, dtype) for dtype in ("float32", "float16")[: 1 + (row["profile"] != "usual")])
 
 
 def _with_options(table: Table, rows: list[Values], count: int | None = None) -> Iterator[Values]:

@@ -59,7 +59,7 @@ def covering(seed: int = 0) -> Iterator[Case]:
     """Pairs meet in float32 and in each 16-bit dtype, where backends have their fast paths. Seed 0 is the fixed set."""
     for table in TABLES.values():
         factor = _FURTHER if seed else 1
-        rows = [*each_pair(table, seed, factor * table.limit), *map(table.row, table.edges)]
+        rows = [*each_pair(table, seed, factor * table.limit), *map(table.row, (*table.edges, *table.of_models))]
         for row in _moved(table, [*rows, *_profiled(table, seed, factor * _PROFILE_LIMIT)], seed):
             yield from (row_case(table, row, dtype) for dtype in table.dtypes if dtype != "float64")
         if "float64" in table.dtypes:

@@ -151,7 +151,9 @@ class Session:
             threads = stack.enter_context(ThreadPoolExecutor(self._jobs or 1))  # it ends last, when nothing waits
             hosts, declared = self._hosts(stack)
             own = frozenset(declared.kernels if declared.uncovered is None else KERNELS)
-            self._selection = replace(self._selection, uncovered=declared.uncovered, own_kernels=own)
+            self._selection = replace(
+                self._selection, uncovered=declared.uncovered, own_kernels=own, dtypes=tuple(declared.dtypes)
+            )
             if self._selection.replay:
                 stack.callback(self._selection.replay.close)
             chosen, minutes = self._selection.checked(), self._selection.minutes

@@ -8,7 +8,7 @@ from itertools import chain
 import headwise as hw
 from headwise._internal.checks import one_of, positive_number, whole_number
 from headwise_conformance import _row_cases
-from headwise_conformance._case import GROUPS, OPT_IN, Case, matches, written
+from headwise_conformance._case import ALL, GROUPS, OPT_IN, Case, matches, written
 from headwise_conformance._quick import quick_cases
 from headwise_conformance._replay import Replay
 from headwise_conformance._tables import KERNELS, TABLES
@@ -51,6 +51,7 @@ class Selection:
     uncovered: for one attention function, the dimensions that it has no parameter for.
     timed: whether the run is for times, so that it has the rows of real sizes unless others are asked for.
     own_kernels: those that the backend has written itself, on which `quick` spends more.
+    dtypes: the device's, to which `quick` moves its cases.
     """
 
     patterns: tuple[str, ...] = ()
@@ -67,6 +68,7 @@ class Selection:
     uncovered: Sequence[str] | None = None
     timed: bool = False
     own_kernels: frozenset[str] = frozenset(KERNELS)
+    dtypes: tuple[str, ...] = ALL
 
     def __post_init__(self) -> None:
         for kernel in self.kernels:
@@ -87,10 +89,11 @@ class Selection:
         if self.replay:
             return self._kept(self._matching(c for c in self.replay.cases if self.pool is None or c.name in self.pool))
         if self.pool is not None:
-            pool = [each for each in map(by_name, self.pool) if each and (not self.quick or each in quick_cases())]
+            quick = {*quick_cases(), *quick_cases(dtypes=self.dtypes)} if self.quick else None
+            pool = [each for each in map(by_name, self.pool) if each and (quick is None or each in quick)]
             return self._kept(self._matching(pool))
         if self.quick:
-            return self._kept(self._matching(quick_cases(self.own_kernels)))
+            return self._kept(self._matching(quick_cases(self.own_kernels, self.dtypes)))
         if self.timed and not self.patterns:
             return self._kept(_row_cases.worth_timing())
         named = {pattern: by_name(pattern.strip().lower()) for pattern in self.patterns}

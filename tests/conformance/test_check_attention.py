@@ -186,3 +186,12 @@ def test_the_command_finds_a_module_in_its_folder_times_it_and_gives_a_rerun(tmp
     assert run_command(*shlex.split(found["results"][1]["rerun"])[1:], "-j", 0).exit_code == 1
     missing = run_command("conformance", "reference", "--function", "my_attention:other", "-j", 0)
     assert (missing.exit_code, "cannot import 'my_attention:other'" in missing.stderr) == (2, True)
+
+
+def test_the_quick_run_moves_to_the_dtype_that_a_kernel_has():
+    def in_float32(q, k, v, *, causal=False):
+        return causal_only(q.float(), k.float(), v.float(), causal=causal).to(q.dtype)
+
+    report = check(in_float32, dtypes=["bfloat16"], quick=True, pattern="values/", max_size=200)
+    assert report.ok, str(report)
+    assert report.counts["passed"] >= 10

@@ -39,7 +39,7 @@ def test_exclusion_and_the_order_of_whole_names():
 
 def test_the_quick_list_is_short_and_part_of_the_suite():
     quick = conformance.cases(quick=True)
-    assert len(quick) <= 500
+    assert len(quick) <= 550
     assert set(quick) <= set(conformance.cases())
 
 

@@ -66,7 +66,7 @@ def test_each_profile_comes_in_each_phase_and_dtype_and_differs_from_the_usual_v
 
 def test_the_drawn_names_are_the_same_on_every_machine():
     """Backends name them in `expected_failures`. Change this sum only with a table."""
-    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 3341221132
+    assert zlib.crc32(" ".join(case.name for case in conformance.cases("sizes/kernel.rope/")).encode()) == 774684426
 
 
 @given(st.data(), st.sampled_from(list(TABLES.values())))

@@ -22,6 +22,8 @@ def _(trial: Trial) -> None:
         "reversed": host[::-1, :, ::-2],
         "transposed": host.T,
         "broadcast": np.broadcast_to(host[:1], host.shape),
+        "large transposed": trial.many(1025, 1024).T,
+        "large stepped": trial.many(1025, 2048)[:, ::2],
         "special": np.array([np.nan, np.inf, -np.inf, 0.0]),
     }
     for label, view in views.items():

@@ -143,7 +143,7 @@ class FunctionBackend(Backend):
         if np.isfinite(values).all():
             self.notes.update([_MASKED_ROWS] if values.any() else [])
         elif all(np.isfinite(self.to_numpy(x)).all() for x in (call.q, call.k, call.v)):
-            raise CheckError("a query that sees no key gives NaN or infinity, where zeros are expected")
+            raise CheckError("a query that sees no key gives NaN or infinity; it may give zeros, or anything finite")
         return self.from_numpy(np.asarray(seeing))
 
 

@@ -94,6 +94,15 @@ class Attention(Table):
         *(f"group.2+queries.{count}+keys.150+width.64+causal.no+mask.top_left" for count in (1, 70, 200)),
         *(f"queries.{count}+keys.{keys}+width.64" for count, keys in ((128, 148), (256, 1100), (513, 533), (200, 70))),
     )
+    of_models: Sequence[str] = (
+        *(
+            f"kv_heads.{min(kv_heads, 2)}+group.{group}+width.{width}+value_width.{value_width}+{phase}"
+            for kv_heads, group, width, value_width in _MODELS.values()
+            if group <= 8
+            for phase in ("batch.2+queries.1+keys.300", "queries.129")
+        ),
+        *(f"kv_heads.2+group.2+queries.{count}+keys.1100+width.64+window.512" for count in (1, 4)),
+    )
     large: Sequence[str] = ("queries.513+width.64",)
     fast_paths: Sequence[Values] = [
         {"width": width, "queries": queries, "keys": keys}

@@ -62,6 +62,15 @@ class AttentionOptions(Attention):
         "batch.3+kv_heads.3+group.7+queries.5+keys.70+width.96+dropout.0.1",
         "group.2+queries.33+width.256+softcap.50.0",
     )
+    of_models = (
+        "kv_heads.2+group.2+queries.129+width.256+softcap.2.0",
+        *(
+            f"batch.2+{phase}+width.64+{name}.{value}"
+            for each in _EACH
+            for name, value in each.items()
+            for phase in ("queries.257", "kv_heads.2+group.2+queries.1+keys.2049")
+        ),
+    )
     profiles = ("ramp", "sink", "low")
     fast_paths = corners = edges = large = ()  # `required` has each option on the fast paths
     depth, draws_calls = 20, False

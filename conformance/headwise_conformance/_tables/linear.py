@@ -41,7 +41,7 @@ class Linear(Table):
     )
     fast_paths = [{side: 4096, other: 64, "tokens": count} for side, other in _SIDES for count in (1, 64)]
     corners: Sequence[Values] = [{"inputs": 2048, "outputs": 2048, "tokens": count} for count in (4, 1, 129)]
-    large: Sequence[str] = ("tokens.2+inputs.1024+outputs.1024",)
+    large: Sequence[str] = ("tokens.2+inputs.1024+outputs.1024", "tokens.1+inputs.1024+outputs.1024")
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:
@@ -175,6 +175,11 @@ class FusedLinear(Table):
     limit, draws_calls = 30.0, False
     profiles = ("outliers", "last_token")
     typical = ("layers.3+tokens.16+inputs.576+outputs.576",)
+    of_models = tuple(
+        f"layers.{layers}+tokens.{tokens}+inputs.576+outputs.1536+bias.{bias}"
+        for layers, bias in ((2, "no"), (3, "yes"))
+        for tokens in (1, 129)
+    )
     has_plain_rule = True
 
     def cost(self, row: Values) -> float:

@@ -37,6 +37,7 @@ class Table(ABC):
     flexible: those that are moved to make a pair of other values valid or affordable.
     typical: a small model's call in each phase, as it is spelled. `--quick` is built on these shapes.
     edges: rows that are run although some value in them has no effect, as a window longer than the sequence.
+    of_models: real models' calls, as they are spelled, in which all that a fast path may look at comes together.
     depth: how many calls a deep model makes before it reverses the first.
     fast_paths: sizes for which backends write special code. Each meets every value of every option.
     corners: sizes that are large in two dimensions at once, as a real model's are. Each comes plain, and with each
@@ -62,6 +63,7 @@ class Table(ABC):
     flexible: Sequence[str] = ()
     typical: Sequence[str]
     edges: Sequence[str] = ()
+    of_models: Sequence[str] = ()
     depth = 130
     fast_paths: Sequence[Values] = ()
     corners: Sequence[Values] = ()

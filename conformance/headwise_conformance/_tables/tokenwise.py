@@ -53,6 +53,7 @@ class Norm(Table):
         "tokens.67+width.768+eps.1e-06",
         "tokens.1+width.4096",
     )
+    of_models = tuple(f"tokens.1+width.4096+kind.{kind}+profile.outliers" for kind in ("rms", "layer"))
     depth = 520
     fast_paths = [{"width": 4096, "tokens": 1}, {"width": 4096, "tokens": 16}, {"width": 128, "tokens": 64}]
     corners = [{"width": 4096, "tokens": 129}]
@@ -135,6 +136,9 @@ class Rope(Table):
     )
     fast_paths = [{"width": width, "tokens": count} for width in (64, 128) for count in (1, 64)]
     corners = [{"batch": 2, "tokens": 513, "width": width} for width in (64, 128)]
+    of_models = tuple(
+        f"batch.3+heads.9+tokens.{tokens}+width.{width}+angles.per_sample" for tokens in (1, 65) for width in (64, 128)
+    )
     large = ("heads.16+tokens.512+width.128",)
     has_plain_rule = True
 
