@@ -52,7 +52,9 @@ class RowCall:
         hosts: Hosts | None = None,
     ) -> None:
         self.table, self.row, self.trial, self.when = table, row, trial, when
-        self.config = hw.LRPConfig(epsilon=epsilon or _EPSILONS[trial.dtype])
+        # Hard scores move an output by more than the small epsilon of 16 bits, and relevance divides by the two.
+        is_hard = row["profile"] != "usual" and trial.dtype != "float64"
+        self.config = hw.LRPConfig(epsilon=epsilon or _EPSILONS["float32" if is_hard else trial.dtype])
         self.hosts = hosts or table.draw(row, trial)
         if row["profile"] == "nan":
             name = next(iter(self.hosts))
