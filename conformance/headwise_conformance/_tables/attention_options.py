@@ -64,6 +64,7 @@ class AttentionOptions(Attention):
     )
     of_models = (
         "kv_heads.2+group.2+queries.129+width.256+softcap.2.0",
+        "batch.2+queries.129+width.64+window.65+ahead.64+pads.left",
         *(
             f"batch.2+{phase}+width.64+{name}.{value}"
             for each in _EACH
