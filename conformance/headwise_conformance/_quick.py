@@ -52,6 +52,7 @@ def _written() -> Iterator[Case]:
         is_cheap_extreme = case.group == "extremes" and (case.size <= _MAX_SIZE or case.dtype == "float16")
         if is_cheap_extreme or case.group == "errors" or "/arrays/" in case.name:
             yield case
+    yield from (case for case in written().values() if case.name.endswith("zero_denominator/float16"))
 
 
 def _on_typical_shapes(table: Table) -> Iterator[Case]:
@@ -74,7 +75,7 @@ def _on_other_shapes(table: Table) -> Iterator[Case]:
     typical = [table.row(text) for text in table.typical]
     repeated = next((row for row in typical if table.cost(row) <= _MAX_REPEATED_COST), typical[0])
     yield from (row_case(table, repeated, "float32", check) for check in SEQUENCES)
-    for row in (row for row in typical if table.cost(row) <= _MAX_REPEATED_COST):
+    for row in (_repeatable(table, row) for row in typical):
         yield from (row_case(table, row, "float32", check) for check in ("calls/in_place", "calls/varied"))
     for row in map(table.row, table.large):
         yield from (row_case(table, row, "float32", check) for check in WITH_LARGE)
@@ -82,7 +83,17 @@ def _on_other_shapes(table: Table) -> Iterator[Case]:
     for row in (*_largest(table), *corner, *_with_options(table, corner, 1)):
         yield row_case(table, row, "float32")
     for row in map(table.row, table.of_models):
-        yield from (row_case(table, row, dtype) for dtype in ("float32", "float16")[: 1 + (row["profile"] != "usual")])
+        yield row_case(table, row, "float32")
+        if row["profile"] != "usual" or row.get("pads", "none") != "none":  # 16-bit kernels are written apart
+            yield row_case(table, row, "float16")
+
+
+def _repeatable(table: Table, row: Values) -> Values:
+    """With its first sizes, such as the batch and the heads, at their plainest until it is cheap enough."""
+    for name in table.sizes:
+        if table.cost(row) > _MAX_REPEATED_COST and table.allows(smaller := row | {name: table.plainest[name]}):
+            row = smaller
+    return row
 
 
 def _with_options(table: Table, rows: list[Values], count: int | None = None) -> Iterator[Values]:

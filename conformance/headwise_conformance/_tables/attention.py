@@ -102,6 +102,8 @@ class Attention(Table):
             for phase in ("batch.2+queries.1+keys.300", "queries.129")
         ),
         *(f"kv_heads.2+group.2+queries.{count}+keys.1100+width.64+window.512" for count in (1, 4)),
+        "batch.2+queries.128+width.64+pads.left",
+        "batch.260+queries.16+width.32+causal.no+pads.holes+mask.each",  # shifted windows run as a batch
     )
     large: Sequence[str] = ("queries.513+width.64",)
     fast_paths: Sequence[Values] = [
