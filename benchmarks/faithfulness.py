@@ -23,6 +23,7 @@ from headwise_models._evaluation.methods import METHODS, title_of
 _SCREENED, _FINALISTS, _COSTLY, _BLOCK = 10, 3, 10, 2
 _DELETION = {"steps": 2, "up_to": 0.5}
 _BASELINES = ["attnlrp", "reslrp", "cplrp", "gradient_x_input", "rollout", "recency", "center", "random"]
+_METHOD_NAMES = {("text", "attnlrp, residual 1, gamma 0"): "reslrp"}
 _INAPPLICABLE = {"flan-t5": {"rollout", "center"}, "swin": {"rollout", "recency"}, "vit": {"recency"}}
 
 
@@ -62,7 +63,8 @@ class Study:
 
     def report(self, task: str, winner: str) -> None:
         half, costly = TASKS[task].half, TASKS[task].costly
-        names = [winner, *(name for name in _BASELINES if name not in _INAPPLICABLE.get(task, {"center"}))]
+        winner = _METHOD_NAMES.get((TASKS[task].kind, winner), winner)
+        names = [winner, *(name for name in _BASELINES if name not in {winner, *_INAPPLICABLE.get(task, {"center"})})]
         for own, count in ((names, half), ([winner, *costly], _COSTLY))[: 1 + bool(costly)]:
             result = self.run(task, own, range(half, half + count))
             rows = (

@@ -48,8 +48,8 @@ class Task(NamedTuple):
 TASKS = {
     "flan-t5": Task("google/flan-t5-small", "evidence"),
     "distilbert": Task("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "evidence"),
-    "smollm2": Task("HuggingFaceTB/SmolLM2-135M", "evidence"),
-    "smollm2-prose": Task("HuggingFaceTB/SmolLM2-135M", "passages", 24, ()),
+    "smollm2": Task("HuggingFaceTB/SmolLM2-135M", "evidence", costly=("integrated_gradients",)),
+    "smollm2-prose": Task("HuggingFaceTB/SmolLM2-135M", "passages", 24, ("occlusion",)),
     "swin": Task("microsoft/swin-tiny-patch4-window7-224", "crops"),
     "vit": Task("google/vit-base-patch16-224", "crops", costly=("integrated_gradients",)),
 }
