@@ -24,7 +24,15 @@ def command(*arguments):
 
 def test_a_rehearsal_writes_both_reports(tmp_path):
     done = command(
-        "--device", "torch", "--tokens", 32, "-k", "sizes/kernel.linear/tokens.1+", "--output", tmp_path, "--json"
+        "--device",
+        "torch",
+        "--tokens",
+        32,
+        "-k",
+        "sizes/kernel.linear/tokens.67+inputs.576+outputs.576+bias.yes",
+        "--output",
+        tmp_path,
+        "--json",
     )
     report = json.loads(done.stdout)
     assert [check for check in report["checks"] if not check["passed"]] == []

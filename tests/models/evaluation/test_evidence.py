@@ -104,7 +104,7 @@ def test_long_prompts_that_cannot_be_made_are_refused(readers, tiny, tmp_path):
     for model, options, message in (
         (load(tiny), {}, "tokenizer splits them"),
         (load(tmp_path), {}, "'positive' and 'negative'"),
-        (readers[0], {"lengths": (390, 500)}, "from 390 to 400"),
+        (readers[0], {"lengths": (390, 500)}, "at most 400"),
         (readers[0], {"lengths": 200}, "the fewest and the most"),
         (readers[0], {"lengths": (10, 200)}, "100"),
         (readers[0], {"count": 10**9}, "at most"),

@@ -127,7 +127,7 @@ def test_a_real_reranker():
     assert (
         relative_error(model.logits(inputs.input_ids, padding_mask=inputs.attention_mask.numpy() == 1), logits) < 1e-5
     )
-    found = model.explain_batch([f"{query} [SEP] {passage}" for passage in passages])
+    found = model.explain_batch([query] * len(passages), pairs=passages)
     np.testing.assert_allclose([e.score for e in found], logits[:, 0], atol=1e-4)
 
 

@@ -31,7 +31,7 @@ def refuse_custom_code(original: Any) -> None:
     for path, module in original.named_modules():
         for name in _KERNEL_SETTINGS:
             kernel = getattr(getattr(module, "config", None), name, None)
-            if isinstance(kernel, str) and not kernel.startswith(("eager", *_STANDARD_KERNELS)):
+            if isinstance(kernel, str) and not kernel.startswith(("auto", "eager", *_STANDARD_KERNELS)):
                 raise UnsupportedModelError(f"it runs on {kernel!r}, a function that is not transformers' own")
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         for what, code in [("a forward method", module.forward), *(("a hook", hook) for hook in hooks)]:
