@@ -50,7 +50,7 @@ def chosen(group, turn):
         for case in conformance.cases(LARGER, exclude=DRAWN)
         if case.group == group and SMALL < case.size <= MAX_SIZE
     ]
-    larger += rows({"sizes": ROWS, "values": HARD}.get(group, ()), DTYPES)
+    larger += rows(ROWS if group == "sizes" else HARD, DTYPES) if group in ("sizes", "values") else []
     return in_turn([case for case in every if case.size <= SMALL], turn) + in_turn(larger, turn)[turn % 2 :: 2]
 
 
