@@ -46,10 +46,10 @@ def plot(races: Sequence[Row], path: Path) -> None:
     figure = Figure(figsize=(10, 1.2 + 0.4 * len(races)), layout="constrained")
     axes = figure.subplots()
     for shift, device in zip((-0.2, 0.2), DEVICES, strict=True):
-        places = [index + shift for index in range(len(races))]
-        widths = [row.ratios[device] - 1 for row in races]
+        ratios = {index + shift: row.ratios[device] for index, row in enumerate(races) if device in row.ratios}
+        places, widths = list(ratios), [ratio - 1 for ratio in ratios.values()]
         bars = axes.barh(places, widths, 0.38, left=1, color=_COLOURS[device], label=device)
-        axes.bar_label(bars, [f"{row.ratios[device]:.2f}x" for row in races], padding=3, fontsize=8)
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=3, fontsize=8)
     goals = [max(row.targets.values()) for row in races]
     axes.scatter(goals, range(len(races)), marker="|", s=420, color="black", linewidths=1, label="target", zorder=3)
     axes.set_xscale("log")

@@ -2,11 +2,16 @@
 
 import os
 import sys
+import time
 from contextlib import ExitStack, suppress
 
 from filelock import FileLock
 
 from headwise_numpy import _cache, _loader
+
+# Seconds for the program that started this. BLAS's threads wait for one another, so a short one would be several times
+# slower beside the compiler.
+_HEAD_START = 2
 
 
 def _compiled() -> bytes:
@@ -30,6 +35,8 @@ def _compiled() -> bytes:
 if __name__ == "__main__":
     if sys.argv[1:] not in ([], ["--print"]):
         sys.exit(__doc__)
+    if sys.argv[1:]:
+        time.sleep(_HEAD_START)
     code = _compiled()
     if sys.argv[1:]:
         sys.stdout.buffer.write(code)
